@@ -1,0 +1,26 @@
+"""Picks the mode before any test can import Triton, and sets nbval and hypothesis up."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from gpulab.lab import modes
+
+MODE = modes.activate()
+
+# The interpreter is about a thousand times slower than a GPU.
+examples = 60 if MODE == "gpu" else 12
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=examples)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.option.nbval_sanitize_with = str(Path(__file__).with_name("tests") / "nbval.cfg")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and MODE != "gpu":
+        pytest.skip("needs gpu mode")
+    if item.get_closest_marker("triton") and MODE == "reference":
+        pytest.skip("needs Triton")

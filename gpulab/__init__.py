@@ -1,0 +1,5 @@
+"""The kernels and passes of the gpulab course."""
+
+from gpulab.kernels.topk import topk
+
+__all__ = ["topk"]

@@ -1,0 +1,1 @@
+"""Per topic: an entry point, a plain-torch reference and the Triton kernels."""

@@ -1,0 +1,105 @@
+"""A merge sort of winners, by their keys, so that every NaN comes first. Ties keep their order."""
+
+import torch
+import triton
+import triton.language as tl
+
+from gpulab.kernels.compat import FUSION
+from gpulab.kernels.overlap import overlaps, take_turn
+from gpulab.kernels.topk.keys import NO_KEY, to_key
+
+type Winners = tuple[torch.Tensor, torch.Tensor]  # values and indices, each (rows, size)
+
+PART = 128  # elements to a program: few enough to compare every pair
+PAIRS = 1024  # bisections that a program runs side by side
+WARPS = 16
+SORT_WAYS = 4
+
+
+@triton.jit(do_not_specialize=["size"])
+def sort_parts(
+    values: tl.tensor, indices: tl.tensor, new_values: tl.tensor, new_indices: tl.tensor,
+    size: tl.tensor, PART: tl.constexpr,
+) -> None:  # fmt: skip
+    """Sorts PART elements of a row. An element's place is the number of elements that beat it."""
+    program, parts = tl.program_id(0).to(tl.int64), tl.cdiv(size, PART)
+    first, at = program % parts * PART, tl.arange(0, PART)
+    base, live = program // parts * size + first, first + at < size
+    value = tl.load(values + base + at, mask=live)
+    key = tl.where(live, to_key(value), NO_KEY)
+    mine, other = key[None, :], key[:, None]
+    beats = (other > mine) | ((other == mine) & (at[:, None] < at[None, :]))
+    place = base + tl.sum(beats.to(tl.int32), 0)
+    tl.store(new_values + place, value, mask=live)
+    tl.store(new_indices + place, tl.load(indices + base + at, mask=live), mask=live)
+
+
+@triton.jit
+def count_ahead(
+    values: tl.tensor, size: tl.tensor, starts: tl.tensor, run: tl.tensor, reach: tl.tensor,
+    value: tl.tensor, at: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """How many elements of the sorted runs at `starts` beat each `value`, which lies at `at`."""
+    key, starts = to_key(value)[None, :], starts[:, None]
+    ahead = tl.zeros([starts.numel, value.numel], run.dtype)
+    while reach > 0:  # one bisection for each pair of a run and a value
+        probe = starts + ahead + reach - 1
+        exists = (ahead + reach <= run) & (probe < size)
+        other = to_key(tl.load(values + probe, mask=exists))
+        beats = (other > key) | ((other == key) & (probe < at[None, :]))
+        ahead, reach = tl.where(exists & beats, ahead + reach, ahead), reach // 2
+    return tl.sum(ahead, 0)
+
+
+@triton.jit(do_not_specialize=["size", "run", "reach", "keep"])
+def merge_runs(
+    values: tl.tensor, indices: tl.tensor, new_values: tl.tensor, new_indices: tl.tensor,
+    size: tl.tensor, run: tl.tensor, reach: tl.tensor, keep: tl.tensor,
+    WAYS: tl.constexpr, PART: tl.constexpr, TILE: tl.constexpr, WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Places PART elements of a run among WAYS runs, and stops at the first that misses `keep`."""
+    take_turn(OVERLAP)
+    program = tl.program_id(0)
+    if WIDE:
+        program, run = program.to(tl.int64), run.to(tl.int64)
+    parts, runs = tl.cdiv(run, PART), tl.cdiv(size, run)
+    row, own = (program // parts // runs).to(tl.int64), program // parts % runs
+    values, indices = values + row * size, indices + row * size
+    group = own // WAYS * WAYS * run
+    start = own * run + program % parts * PART
+    stop = tl.minimum(tl.minimum(start + PART, (own + 1) * run), size)
+    while start < stop:
+        at = start + tl.arange(0, TILE)
+        value, index = tl.load(values + at, mask=at < stop), tl.load(indices + at, mask=at < stop)
+        starts = group + tl.arange(0, WAYS) * run
+        place = group + count_ahead(values, size, starts, run, reach, value, at)
+        kept = (at < stop) & (place < keep)
+        tl.store(new_values + row * keep + place, value, mask=kept)
+        tl.store(new_indices + row * keep + place, index, mask=kept)
+        start = tl.where(tl.min(kept.to(tl.int32)) == 1, start + TILE, stop)
+
+
+def merge(winners: Winners, run: int, ways: int, keep: int) -> Winners:
+    """Merge each `ways` sorted runs of `run` elements into one. Returns a row's first `keep`."""
+    values, indices = winners
+    rows, size = values.shape
+    merged = values.new_empty(rows, keep), indices.new_empty(rows, keep)
+    ways, overlap = triton.next_power_of_2(ways), overlaps(values)
+    merge_runs[(rows * triton.cdiv(size, run) * triton.cdiv(run, PART),)](
+        *winners, *merged, size, run, 1 << run.bit_length() - 1, keep,
+        ways, PART, min(PAIRS // ways, PART), size + ways * run >= 2**31, overlap,
+        num_warps=WARPS, launch_pdl=overlap, **FUSION,
+    )  # fmt: skip
+    return merged
+
+
+def sort_winners(values: torch.Tensor, indices: torch.Tensor) -> Winners:
+    """Sort each row of `values` in descending order, and `indices` with it."""
+    rows, size = values.shape
+    winners = torch.empty_like(values), torch.empty_like(indices)
+    sort_parts[(rows * triton.cdiv(size, PART),)](values, indices, *winners, size, PART, **FUSION)
+    run = PART
+    while run < size:
+        winners, run = merge(winners, run, SORT_WAYS, size), run * SORT_WAYS
+    return winners

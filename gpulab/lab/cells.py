@@ -1,0 +1,93 @@
+"""Helpers for notebook cells: run GPU code in any mode, read a profile, show the package's code."""
+
+import ast
+import contextlib
+import inspect
+import io
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from IPython.display import display
+from torch.profiler import profile
+
+from gpulab.lab import recording
+from gpulab.lab.course import PACKAGE
+from gpulab.lab.errors import LabError
+from gpulab.lab.figures import duration
+from gpulab.lab.modes import mode
+
+RECORD_TO = "GPULAB_RECORD_TO"  # `gpulab record` sets this for the notebooks that it runs
+
+
+def run(function: Callable[[], Any], needs: Literal["gpu", "triton"] = "gpu") -> Any:
+    """Call `function` if this mode can. Otherwise replay what it printed and returned on a GPU."""
+    name, code = f"cell_{function.__name__}", inspect.getsource(function)
+    if mode() == "gpu" or (mode() == "interpreter" and needs == "triton"):
+        printed = io.StringIO()
+        try:
+            with contextlib.redirect_stdout(printed):
+                returned = function()
+        finally:
+            print(printed.getvalue(), end="")
+        source = recording.live_source() if mode() == "gpu" else "run now in Triton's interpreter"
+        if folder := os.environ.get(RECORD_TO):
+            results = {"code": code, "printed": printed.getvalue(), "returned": returned}
+            recording.save(Path(folder), name, [{"settings": {}, "results": results}])
+    else:
+        if not recording.find(name):
+            raise LabError(
+                f"{function.__name__} needs {'a GPU' if needs == 'gpu' else 'Triton'}, "
+                "and the course has no recording of a function with that name."
+            )
+        recorded = recording.default(name)
+        results, source = recorded.results({}), recorded.source
+        print(results["printed"], end="")
+        returned = results["returned"]
+        if ast.dump(ast.parse(code)) != ast.dump(ast.parse(results["code"])):
+            print(
+                "You changed this function, but this mode cannot run it. Above is the original's."
+            )
+    print(f"[source: {source}]")
+    return returned
+
+
+def print_kernels(profiled: profile, most: int = 6) -> dict[str, dict[str, float]]:
+    """Print a profile's GPU kernels, the costliest first. Returns each one's launches and ms."""
+    kernels: dict[str, dict[str, float]] = {}
+    for event in profiled.events():
+        if event.device_type.name == "CUDA":
+            kernel = kernels.setdefault(_short_name(event.name), {"launches": 0, "ms": 0})
+            kernel["launches"] += 1
+            kernel["ms"] += event.device_time / 1000
+    total = sum(kernel["ms"] for kernel in kernels.values())
+    ranked = sorted(kernels.items(), key=lambda item: -item[1]["ms"])
+    rows = ranked[:most]
+    if rest := [kernel for _, kernel in ranked[most:]]:
+        rows.append((f"({len(rest)} more)", {key: sum(k[key] for k in rest) for key in rest[0]}))
+    print(f"{'kernel':<34}{'launches':>9}{'GPU time':>11}{'share':>7}")
+    for name, kernel in rows:
+        ms = kernel["ms"]
+        print(f"{name:<34}{kernel['launches']:>9}{duration(ms):>11}{ms / total:>7.0%}")
+    return dict(ranked)
+
+
+def _short_name(signature: str) -> str:
+    """A C++ kernel's name, without its namespaces, template arguments and parameters."""
+    bare = signature.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return re.split(r"[<(]", bare)[0].rpartition("::")[2].strip()
+
+
+def show_source(file: str, *functions: str) -> None:
+    """Show functions of a package file. It is read, not imported, so Triton is not needed."""
+    text = (PACKAGE / file).read_text(encoding="utf-8")
+    lines, spans = text.replace("  # fmt: skip", "").splitlines(), {}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.FunctionDef):
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            spans[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
+    code = "\n\n\n".join(spans[function] for function in functions)
+    markdown = f"From `gpulab/{file}`:\n\n```python\n{code}\n```"
+    display({"text/markdown": markdown, "text/plain": code}, raw=True)

@@ -1,0 +1,44 @@
+"""Times GPU work as CUDA-graph replays on a cold cache."""
+
+from collections.abc import Callable
+from typing import TypedDict
+
+import torch
+
+FLUSH_BYTES = 256 * 2**20  # several times any GPU's L2 cache
+BUDGET_MS = 20
+MIN_REPLAYS, MAX_REPLAYS = 3, 200
+MIN_RUNS = MIN_REPLAYS + 2  # one compiles, and one estimates
+
+
+class Timing(TypedDict):
+    """Milliseconds: the median, and the 10th and 90th percentiles."""
+
+    ms: float
+    low: float
+    high: float
+
+
+def time_gpu(work: Callable[[], object]) -> Timing:
+    """Time what `work` puts on the GPU. The host's share, such as Python, is not counted."""
+    work()  # compiling cannot be captured
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+
+    def replay(times: int) -> list[float]:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(times)]
+        for start, end in events:
+            flush.zero_()
+            start.record()
+            graph.replay()
+            end.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) for start, end in events]
+
+    (estimate,) = replay(1)
+    samples = replay(min(max(int(BUDGET_MS / estimate), MIN_REPLAYS), MAX_REPLAYS))
+    quantiles = torch.tensor(samples).quantile(torch.tensor([0.5, 0.1, 0.9])).tolist()
+    ms, low, high = (float(f"{quantile:.4g}") for quantile in quantiles)
+    return Timing(ms=ms, low=low, high=high)

@@ -1,0 +1,54 @@
+"""Compiles every kernel for one GPU generation, with no GPU. Prints what each compilation needs.
+
+Run by test_offline.py in a process of its own, because the interpreter must be off.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from gpulab.kernels import backend
+
+generation = int(sys.argv[1])
+backend.H100 = backend.Card(backend.H100.multiprocessors, divmod(generation, 10))
+
+
+class NoDriver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", generation, 32)
+
+
+def compile_instead_of_launching(kernel, grid):
+    def launch(*args, **options):
+        compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+        assert compiled.asm["cubin"]
+        print(json.dumps([compiled.name, compiled.metadata.shared]))
+
+    return launch
+
+
+def main():
+    from gpulab.kernels import floor
+    from gpulab.kernels.topk import one_read, radix
+    from gpulab.kernels.topk.plans import STRATEGIES
+
+    triton.runtime.driver.set_active(NoDriver())
+    triton.JITFunction.__getitem__ = compile_instead_of_launching
+    floor.read(torch.empty(10**6, device="meta"))
+    for rows, n, k in [(1, 1, 1), (1, 10**6, 100), (1, 10**9, 100), (200, 10**6, 2048)]:
+        one_read.select(torch.empty(rows, n, device="meta"), k)
+    for strategy in STRATEGIES:
+        radix.select(torch.empty(1, 10**8, device="meta"), 3000, strategy)
+    radix.select(torch.empty(1, 2**32, device="meta"), 2**31, "own kernel")
+
+
+main()

@@ -1,0 +1,97 @@
+"""Each solution passes its checker, and plausible wrong answers are told what is wrong."""
+
+import ast
+import textwrap
+
+import pytest
+
+from gpulab import lessons
+from gpulab.lab.exercise import Exercise
+from gpulab.lab.modes import mode
+
+EXERCISES = lessons.declared(Exercise)
+# What the notebooks define before their exercises.
+HELPERS = ("bits_of", "pick", "digit_at")
+
+# (exercise, a piece of its solution, a mistake in its place, words in the verdict)
+MISTAKES = [
+    ("start.count_blocks", "(n + block - 1) // block", "n // block + 1", "n = 4\n"),
+    ("start.add_triton", "total, mask=mask", "total", "wrote outside `out`"),
+    ("start.add_torch", "offsets < len(x)", "offsets < min(len(x), 1024)", "At [1024]"),
+    ("start.stopwatch", "gpu.launch()  # warm up", "", "includes compiling"),
+    ("start.stopwatch", "gpu.synchronize()", "", "Had the kernel finished"),
+    ("start.bytes_moved", "(2 + 2 + 3)", "6", "reads and its write"),
+    ("radix_select.count_reads", "5", "4", "Which other kernel"),
+    ("radix_select.make_keys", "bits ^ 0xFFFFFFFF", "bits ^ 0x80000000", "-2 < -1"),
+    ("radix_select.make_keys", "bits ^ 0xFFFFFFFF", "~bits", "between 0 and 2**32"),
+    ("radix_select.choose_digit", ">= rank", "> rank", "Expected (1, 1), but got None"),
+    ("radix_select.histogram_triton", "256, mask=offsets < n", "256", "expected 0 but got"),
+    ("radix_select.histogram_torch", "minlength=256", "", "raised RuntimeError"),
+    ("radix_select.slowest", "high, rank =", "high, _ =", "latencies = [7, 300]"),
+    ("radix_select.slowest", "[latencies >> 8 == high]", "", "latencies = [7, 300]"),
+    ("topk_regression.culprit", "choose_digit", "count_digits", "no faster than the row"),
+    ("topk_regression.histogram_bytes", "(rows * blocks)", "rows", "blocks = 2"),
+    ("topk_regression.fix", "digit + 1 :", "digit :", "expected"),
+    (
+        "topk_regression.fix",
+        "digit_at(total",
+        "digit_at(sum(map(histograms.load, range(len(histograms))))",
+        "result is right, but",
+    ),
+    ("topk_regression.write_offsets", "append(total)", "append(total + 1)", "expected 0"),
+]
+
+
+@pytest.fixture
+def answer_from(notebook_functions, cell):
+    helpers = "\n".join(ast.unparse(notebook_functions[name]) for name in HELPERS)
+    return lambda code: cell(helpers + textwrap.dedent(f"\n{code}"))
+
+
+def runnable(name):
+    if EXERCISES[name].triton and mode() == "reference":
+        pytest.skip("needs Triton")
+    return EXERCISES[name]
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_the_solution_is_right(name, answer_from):
+    exercise = runnable(name)
+    assert len(exercise.hints) >= 2
+    assert exercise.grade(answer_from(exercise.solution)) == ("right", "Right!")
+
+
+@pytest.mark.parametrize(("name", "piece", "mistake", "words"), MISTAKES)
+def test_a_mistake_is_named(name, piece, mistake, words, answer_from):
+    exercise = runnable(name)
+    assert piece in exercise.solution
+    status, message = exercise.grade(answer_from(exercise.solution.replace(piece, mistake)))
+    assert status == "wrong"
+    assert words in message
+
+
+def test_every_exercise_has_a_mistake_to_catch():
+    assert {name for name, *_ in MISTAKES} == set(EXERCISES)
+
+
+def test_other_right_keys_are_accepted(answer_from):
+    code = """
+        def make_keys(x):
+            magnitude = x.abs().view(torch.int32).long()
+            return 2**31 + torch.where(x < 0, -magnitude, magnitude)
+    """
+    assert EXERCISES["radix_select.make_keys"].grade(answer_from(code)).status == "right"
+
+
+@pytest.mark.triton
+def test_a_kernel_may_live_outside_the_answer(answer_from):
+    code = """
+        @triton.jit
+        def kernel(x, y, out):
+            at = tl.program_id(0) * 8 + tl.arange(0, 8)
+            tl.store(out + at, tl.load(x + at) + tl.load(y + at))
+
+        def add_triton(x, y, out):
+            kernel[(1,)](x, y, out)
+    """
+    assert "wrote outside" in EXERCISES["start.add_triton"].grade(answer_from(code)).message
