@@ -1,5 +1,7 @@
 """The kernels and passes of the gpulab course."""
 
 from gpulab.kernels.topk import topk
+from gpulab.passes.cond_predicate import MoveCondPredicateToCpuPass
+from gpulab.runtime.branch_graphs import BranchGraphs
 
-__all__ = ["topk"]
+__all__ = ["BranchGraphs", "MoveCondPredicateToCpuPass", "topk"]

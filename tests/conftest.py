@@ -1,3 +1,4 @@
+import contextlib
 import linecache
 import textwrap
 
@@ -30,3 +31,16 @@ def toy_machine(monkeypatch, tmp_path):
     monkeypatch.setattr(recording, "this_machine", lambda: machine)
     monkeypatch.setattr(recording, "provenance", lambda: machine)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def forbid_waits():
+    @contextlib.contextmanager
+    def forbid():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return forbid

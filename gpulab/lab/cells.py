@@ -6,6 +6,7 @@ import inspect
 import io
 import os
 import re
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -80,14 +81,16 @@ def _short_name(signature: str) -> str:
     return re.split(r"[<(]", bare)[0].rpartition("::")[2].strip()
 
 
-def show_source(file: str, *functions: str) -> None:
-    """Show functions of a package file. It is read, not imported, so Triton is not needed."""
+def show_source(file: str, *names: str) -> None:
+    """Show definitions from a package file. It is read, not imported, so needs no Triton."""
     text = (PACKAGE / file).read_text(encoding="utf-8")
-    lines, spans = text.replace("  # fmt: skip", "").splitlines(), {}
-    for node in ast.parse(text).body:
-        if isinstance(node, ast.FunctionDef):
-            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            spans[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
-    code = "\n\n\n".join(spans[function] for function in functions)
+    lines, pieces = text.replace("  # fmt: skip", "").splitlines(), []
+    for name in names:
+        node: Any = ast.parse(text)
+        for part in name.split("."):
+            (node,) = (child for child in node.body if getattr(child, "name", None) == part)
+        first = min(piece.lineno for piece in [node, *node.decorator_list])
+        pieces.append(textwrap.dedent("\n".join(lines[first - 1 : node.end_lineno])))
+    code = "\n\n\n".join(pieces)
     markdown = f"From `gpulab/{file}`:\n\n```python\n{code}\n```"
     display({"text/markdown": markdown, "text/plain": code}, raw=True)

@@ -25,7 +25,10 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Exercise:
-    """The answer is a function, tried on `cases` from the smallest up. Without cases, a value."""
+    """The answer is a function, tried on `cases` from the smallest up.
+
+    Without cases, the judge gets the answer itself.
+    """
 
     judge: Judge
     hints: tuple[str, ...]
@@ -39,9 +42,11 @@ class Exercise:
             return Verdict("unsolved", "Not solved yet. Replace each `...` and run the cell again.")
         if self.triton and mode() == "reference":
             return Verdict("unsolved", "This mode has no Triton. Solve the plain-torch twin below.")
-        fault = (
-            self.judge(answer) if self.cases is None else self._fault(answer, list(self.cases()))
-        )
+        if self.cases is None:
+            judged = sandbox.attempt(self.judge, {"answer": answer}, None, "cpu")
+            fault = judged.failure or judged.result
+        else:
+            fault = self._fault(answer, list(self.cases()))
         return Verdict("wrong", f"Not right yet. {fault}") if fault else Verdict("right", "Right!")
 
     def _fault(self, answer: Callable[..., Any], cases: list[Case]) -> str | None:

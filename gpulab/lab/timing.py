@@ -1,5 +1,6 @@
-"""Times GPU work as CUDA-graph replays on a cold cache."""
+"""Times GPU work: the GPU's share alone, or everything by the wall clock."""
 
+import time
 from collections.abc import Callable
 from typing import TypedDict
 
@@ -8,6 +9,7 @@ import torch
 FLUSH_BYTES = 256 * 2**20  # several times any GPU's L2 cache
 BUDGET_MS = 20
 MIN_REPLAYS, MAX_REPLAYS = 3, 200
+LOOPS = 5
 MIN_RUNS = MIN_REPLAYS + 2  # one compiles, and one estimates
 
 
@@ -20,7 +22,7 @@ class Timing(TypedDict):
 
 
 def time_gpu(work: Callable[[], object]) -> Timing:
-    """Time what `work` puts on the GPU. The host's share, such as Python, is not counted."""
+    """Time what `work` puts on the GPU, as CUDA-graph replays on a cold cache."""
     work()  # compiling cannot be captured
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -38,7 +40,26 @@ def time_gpu(work: Callable[[], object]) -> Timing:
         return [start.elapsed_time(end) for start, end in events]
 
     (estimate,) = replay(1)
-    samples = replay(min(max(int(BUDGET_MS / estimate), MIN_REPLAYS), MAX_REPLAYS))
+    return _summary(replay(min(max(int(BUDGET_MS / estimate), MIN_REPLAYS), MAX_REPLAYS)))
+
+
+def time_wall(step: Callable[[], object], budget_ms: float = BUDGET_MS) -> Timing:
+    """Time `step` as a loop of it runs, where the host may get ahead of the GPU."""
+
+    def loop(steps: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+        torch.cuda.synchronize()
+        return 1000 * (time.perf_counter() - start) / steps
+
+    loop(3)
+    steps = max(int(budget_ms / LOOPS / loop(2)), 2)
+    return _summary([loop(steps) for _ in range(LOOPS)])
+
+
+def _summary(samples: list[float]) -> Timing:
     quantiles = torch.tensor(samples).quantile(torch.tensor([0.5, 0.1, 0.9])).tolist()
     ms, low, high = (float(f"{quantile:.4g}") for quantile in quantiles)
     return Timing(ms=ms, low=low, high=high)

@@ -39,6 +39,19 @@ MISTAKES = [
         "result is right, but",
     ),
     ("topk_regression.write_offsets", "append(total)", "append(total + 1)", "expected 0"),
+    ("cond_predicates.find_predicates", "node.args[0]", "node", "but got ['cond']"),
+    ("cond_predicates.write_the_pass", '["val"].cpu()', '["val"]', "`b_flag` should say cpu"),
+    ("cond_predicates.write_the_pass", "[name].cpu()", "[name]", "`flag` should end up on cpu"),
+    ("cond_predicates.break_it", "y * self.flag", "y * self.other", "still runs"),
+    ("cond_predicates.mend_it", " and node not in u.args[3]", "", "a flag that a branch reads"),
+    (
+        "cond_predicates.graph_key",
+        "bool(greedy)",
+        "greedy",
+        "would be replayed for 2 rows, greedy=T",
+    ),
+    ("cond_predicates.graph_key", "(greedy), temperature", "(greedy)", "temperature=0.7"),
+    ("cond_predicates.graph_key", "logits.shape", "logits", "could share a graph"),
 ]
 
 

@@ -1,0 +1,1 @@
+"""Ways to run programs: CUDA graphs, launching and memory."""
