@@ -128,6 +128,19 @@ CASES = {
         "self.step.add_(1)\nreturn branch(self.step > 2, x) + self.step.item()",
         [MOVED],
     ),
+    "the GPU indexes with a number": (
+        "self.step.add_(1)\nreturn branch(self.step > 2, x) + x[(self.step % 3).item()]",
+        [MOVED],
+    ),
+    "under autocast": (
+        """
+        with torch.autocast("cpu" if REFERENCE else "cuda"):
+            self.a.logical_not_()
+            x = x * 2
+        return branch(self.a, x)
+        """,
+        [MOVED],
+    ),
     "the input is changed": ("x.add_(1)\nreturn branch(self.a, x)", [MOVED]),
 }
 FLAGS = ("a", "b", "on_cpu", "saved", "tied")

@@ -50,7 +50,8 @@ def render(draw: Callable[[Figure], None], footer: str) -> bytes:
 
 
 def headline(figure: Figure, finding: str) -> None:
-    figure.suptitle(finding, x=0.02, y=0.97, ha="left", size=11.5, weight="bold")
+    top = 1 - 0.12 / figure.get_figheight()
+    figure.suptitle(finding, x=0.02, y=top, ha="left", size=11.5, weight="bold")
 
 
 def plain_axes(figure: Figure, left: float = 0.11, right: float = 0.96) -> Axes:

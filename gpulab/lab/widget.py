@@ -2,12 +2,14 @@
 
 import base64
 import html
+import os
 from typing import Any
 
 import ipywidgets
 from IPython.display import display
 
 from gpulab.lab import figures, recording
+from gpulab.lab.cells import RECORD_TO
 from gpulab.lab.course import WIDGET_VIEW
 from gpulab.lab.errors import LabError, Refused
 from gpulab.lab.experiment import Experiment, Knob, View
@@ -118,4 +120,5 @@ def _image() -> Any:
 
 def explore(view: View) -> None:
     """Show `view` with a control for each of its knobs."""
-    display(Explorer(view))
+    if RECORD_TO not in os.environ:  # `gpulab record` runs a notebook only for its `lab.run` cells
+        display(Explorer(view))

@@ -65,11 +65,11 @@ def draw_passes(figure: Figure, found: Trace, **_: Any) -> None:
     for number, (axes, shift) in enumerate(zip(panels, reference.SHIFTS, strict=True)):
         counts, chosen = found.histograms[number].numpy(), found.kth_key >> shift & 0xFF
         # Log heights on a linear axis draw several times faster than a log axis does.
-        heights = numpy.log10(counts.clip(0.3))
+        heights = numpy.log10(counts.clip(0.1))
         for group, look in ((digits < chosen, figures.OTHER), (digits > chosen, figures.OURS)):
             axes.vlines(digits[group], -1, heights[group], color=look.color, linewidth=1.6)
         axes.plot([chosen] * 2, [-1, heights[chosen]], "v-", color=figures.BUG.color, markevery=[1])
-        axes.set(xlim=(-2, 257), ylim=(-0.45, top + 0.6), xticks=[0, 64, 128, 192, 255])
+        axes.set(xlim=(-2, 257), ylim=(-0.95, top + 0.6), xticks=[0, 64, 128, 192, 255])
         axes.set_yticks([0, top], ["1", f"1e{top}"])
         axes.spines[["top", "right"]].set_visible(False)
         story = (

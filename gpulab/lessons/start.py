@@ -37,7 +37,7 @@ def draw_blocks(figure: Figure, offsets: torch.Tensor, n: int, BLOCK: int) -> No
 
 blocks = View(
     name="blocks",
-    knobs=(Knob("n", (5, 16, 17, 40, 64, 100), 40), Knob("BLOCK", (8, 16, 32), 16, menu=True)),
+    knobs=(Knob("n", (5, 16, 17, 40, 64, 90), 40), Knob("BLOCK", (8, 16, 32), 16, menu=True)),
     compute=block_offsets,
     draw=draw_blocks,
     source="model",

@@ -32,7 +32,7 @@ MAX_ELEMENTS = 1024  # up to here, an op costs the CPU less than a launch does
 class Decision(NamedTuple):
     node: str  # the cond or while_loop
     outcome: Literal["moved", "stayed", "already on the CPU"]
-    buffers: tuple[str, ...]  # those on the GPU that the predicate is computed from
+    buffers: tuple[str, ...]  # those that moved, or that the predicate reads on the GPU
     reason: str
 
     def __str__(self) -> str:
@@ -112,14 +112,17 @@ class Placement:
         upstream = _reach(filter(on_gpu, read), lambda node: filter(on_gpu, self._sources(node)))
         if not upstream:
             return Decision(name, "already on the CPU", (), ""), ()
-        buffers = tuple(sorted(self.state[node] for node in upstream if node in self.state))
+        buffers = self._buffers(upstream)
 
-        # An input or a parameter says more than the op that reads it, so look for those first.
-        for node in sorted(upstream, key=lambda node: node not in self.pins):
+        def inputs_first(node: Node) -> bool:
+            """An input or a parameter explains more than the op that reads it."""
+            return node.op != "placeholder" or node not in self.pins
+
+        for node in sorted(upstream, key=inputs_first):
             if pin := self._pin(node):
                 return Decision(name, "stayed", buffers, f"It depends on {pin}."), ()
         tied = _reach(upstream, self._neighbours)
-        for node in sorted(tied, key=lambda node: node not in self.pins):
+        for node in sorted(tied, key=inputs_first):
             if pin := self._pin(node):
                 user = node
                 while node not in upstream:  # walk back to the op that first leads away
@@ -127,7 +130,10 @@ class Placement:
                 reason = f"GPU code also uses it: `{self.names[user]}` ties it to {pin}."
                 return Decision(name, "stayed", buffers, reason), ()
         listed = ", ".join(f"`{buffer}`" for buffer in buffers) or "constants"
-        return Decision(name, "moved", buffers, f"It depends only on {listed}."), tied
+        return Decision(name, "moved", self._buffers(tied), f"It depends only on {listed}."), tied
+
+    def _buffers(self, nodes: Iterable[Node]) -> tuple[str, ...]:
+        return tuple(sorted(self.state[node] for node in nodes if node in self.state))
 
     def _sources(self, node: Node) -> list[Node]:
         """The values that `node` is computed from, or is the same as."""

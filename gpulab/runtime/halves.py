@@ -155,7 +155,8 @@ def refuse_gpu_reads(module: GraphModule) -> None:
             inner = (n for s in subgraphs if isinstance(s, GraphModule) for _, n in all_nodes(s))
             if any(call and call.predicate is not None for call in map(call_of, inner)):
                 raise ValueError(f"`{name}` has a branch inside, which BranchGraphs cannot follow.")
-            reads = bool(node.meta.get("unbacked_bindings")) and bool(tensors(node))
+            sized_by_data = torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
+            reads = sized_by_data and bool(node.meta.get("unbacked_bindings"))
         else:
             reads = any(map(gpu_work, sources))
         if reads:

@@ -106,7 +106,7 @@ def test_running_the_result_leaves_the_original_flag_alone():
         ("computed from the input", "It depends on the input `x`."),
         ("a persistent flag", "the persistent buffer `saved`"),
         ("a flag that the GPU reads", "GPU code also uses it: `mul` ties it to"),
-        ("a flag that a branch reads", "`true_graph_0.mul` ties it to"),
+        ("a flag that a branch reads", "`true_graph_0.mul` ties it to the input `x`"),
         ("a large buffer", "more than 1024 elements"),
         ("rounding", "`sin`, whose result may differ"),
     ],

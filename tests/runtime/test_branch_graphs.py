@@ -38,6 +38,19 @@ def test_random_programs_with_few_graphs(seed):
     assert graphs.graph_count <= 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions cannot export this")
+def test_a_branch_that_writes_its_own_flag():
+    body = """
+        def fill(x):
+            self.cache.copy_(self.linear(x))
+            self.a.fill_(True)
+            return x + self.cache
+        return cond(self.a, lambda x: x + self.cache, fill, (x,))
+    """
+    with torch.no_grad():
+        assert_same_over_calls(*graphs_of(body))
+
+
 def test_new_shapes_and_a_branch_on_the_shape():
     body = """
         x = branch(self.a, x)

@@ -68,7 +68,7 @@ def draw_rows(axes: Axes, rows: list[Row], title: str) -> None:
             if decides:
                 text = "the host waits" if waits else "no wait"
                 axes.text(4.5, height, text, va="center", color=color, weight="bold")
-    axes.set(xlim=(-5, 9), ylim=(max(len(rows), 14), -1), title=title)
+    axes.set(xlim=(-5, 9), ylim=(len(rows), -1), title=title)
     axes.axis("off")
 
 
@@ -76,8 +76,9 @@ def draw_placement(
     figure: Figure, found: tuple[list[Row], list[Row], list[str]], program: str
 ) -> None:
     *graphs, report = found
-    figure.set_size_inches(8, 6)
-    margins = {"left": 0.02, "right": 0.98, "top": 0.85, "bottom": 0.1}
+    inches = 1.8 + 0.26 * len(graphs[0])
+    figure.set_size_inches(8, inches)
+    margins = {"left": 0.02, "right": 0.98, "top": 1 - 1 / inches, "bottom": 0.6 / inches}
     for axes, rows, title in zip(
         figure.subplots(1, 2, gridspec_kw=margins),
         graphs,
@@ -87,8 +88,10 @@ def draw_placement(
         draw_rows(axes, rows, title)
     moved = sum(old.on_gpu != new.on_gpu for old, new in zip(*graphs, strict=True))
     figures.headline(figure, f"The pass moves {moved} of these {len(graphs[0])} nodes to the CPU")
-    figure.text(0.02, 0.9, "Values flow down the arcs. A thick arc is a predicate.", size=9)
-    figure.text(0.02, 0.05, "\n".join(report), size=9)
+    figure.text(
+        0.02, 1 - 0.55 / inches, "Values flow down the arcs. A thick arc is a predicate.", size=9
+    )
+    figure.text(0.02, 0.3 / inches, "\n".join(report), size=9)
 
 
 placement = View(
