@@ -56,6 +56,8 @@ class Exercise:
             outcomes = (sandbox.attempt(answer, case, self.output, "cpu") for case in cases)
         for case, outcome in zip(cases, outcomes, strict=True):
             if fault := outcome.failure or self.judge(outcome.result, **case):
+                if self.triton and fault.startswith("It raised"):
+                    fault += "\nIn a kernel a tensor is an address: use tl.load and tl.store."
                 inputs = [
                     f"  {name} = {brief(v)}" for name, v in case.items() if name != self.output
                 ]

@@ -3,7 +3,9 @@
 One forgotten mask corrupts the interpreter's heap, or leaves the CUDA context unusable.
 """
 
+import ctypes
 import linecache
+import mmap
 import pickle
 import subprocess
 import sys
@@ -82,12 +84,24 @@ def attempt_in_child(
             yield Outcome(*pickle.loads(path.read_bytes())) if finished else Outcome(failure=ending)
 
 
+def _before_a_wall(value: Any) -> Any:
+    """A copy that ends where unreadable memory starts. Guard values cannot show a stray read."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    room = -(-value.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), dtype=torch.uint8)
+    ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + room), mmap.PAGESIZE, 0)
+    return memory[room - value.nbytes : room].view(value.dtype).view(value.shape).copy_(value)
+
+
 def _serve(folder: Path) -> None:
     with (folder / "job").open("rb") as job:
         linecache.cache.update(pickle.load(job))
         answer, cases, output, device = pickle.load(job)
     for number, case in enumerate(cases):
         outcome = attempt(answer, case, output, device)
+        if device == "cpu" and not outcome.failure:
+            answer(*map(_before_a_wall, case.values()))
         (folder / str(number)).write_bytes(pickle.dumps(tuple(outcome)))
         if outcome.failure:
             return

@@ -166,32 +166,39 @@ selecting = Experiment(
 )
 
 
-def key_cases() -> Iterator[Case]:
-    edges = [-math.inf, -3e38, -1e-45, 0.0, 1e-45, 1.0, 1.0000001, 3e38, math.inf]
-    for values in (
-        [1.0, 2.0],
-        [-1.0, 1.0],
-        [-2.0, -1.0],
-        edges,
-        normal(200).sort().values.tolist(),
-    ):
-        yield {"x": torch.tensor(values)}
-
-
-def judge_keys(keys: Any, x: torch.Tensor) -> str | None:
-    if not isinstance(keys, torch.Tensor) or keys.is_floating_point() or keys.shape != x.shape:
-        return f"Return one integer for each value, in a tensor. Got {brief(keys)}."
-    keys = keys.long()
-    if keys.min() < 0 or keys.max() >= 2**32:
-        return f"Keys must lie between 0 and 2**32 - 1. Got {brief(keys)}."
-    for at in (keys.diff() <= 0).nonzero().flatten().tolist():
-        low, high = keys[at : at + 2].tolist()
-        return f"{x[at]:.8g} < {x[at + 1]:.8g}, but their keys are {low:#010x} and {high:#010x}."
+def judge_keys(answer: Callable[[torch.Tensor], Any]) -> str | None:
+    rising = [
+        -math.inf,
+        -3e38,
+        -2.0,
+        -1.0,
+        -1e-45,
+        -0.0,
+        0.0,
+        1e-45,
+        1.0,
+        1.0000001,
+        3e38,
+        math.inf,
+    ]
+    for values in ([1.0, 2.0], [-1.0, 1.0], [-2.0, -1.0], rising, sorted(normal(200).tolist())):
+        x = torch.tensor(values)
+        keys = answer(x.clone())
+        if not isinstance(keys, torch.Tensor) or keys.is_floating_point() or keys.shape != x.shape:
+            return f"Return one integer for each value, in a tensor. Got {brief(keys)}."
+        keys = keys.long()
+        if keys.min() < 0 or keys.max() >= 2**32:
+            return f"Keys must lie between 0 and 2**32 - 1. For {brief(x)}, got {brief(keys)}."
+        for at in (keys.diff() < (x[1:] > x[:-1])).nonzero().flatten().tolist():
+            low, high = keys[at : at + 2].tolist()
+            pair = f"{x[at]:.8g} comes before {x[at + 1]:.8g}"
+            return f"{pair}, but their keys are {low:#010x} and {high:#010x}."
+        if answer(x[-1:]).item() != keys[-1]:
+            return "A key must depend on its own value alone: blocks do not see each other's."
     return None
 
 
 make_keys = Exercise(
-    cases=key_cases,
     judge=judge_keys,
     hints=(
         "Positive floats are in order already, but must land above the negative ones: set bit 31.",
@@ -240,12 +247,17 @@ def histogram_cases() -> Iterator[Case]:
         yield {"digits": digits, "counts": torch.full((math.ceil(n / 1024), 256), -1).int()}
 
 
+def judge_histograms(result: Any, digits: torch.Tensor, counts: torch.Tensor) -> str | None:
+    expected = torch.stack([part.bincount(minlength=256) for part in digits.split(1024)])
+    if result.sum() > len(digits):
+        return f"It counted {result.sum()} digits of {len(digits)}. Are masked ones counted too?"
+    return equals(lambda: expected)(result)
+
+
 histogram_torch = Exercise(
     cases=histogram_cases,
     output="counts",
-    judge=equals(
-        lambda digits, counts: torch.stack([p.bincount(minlength=256) for p in digits.split(1024)])
-    ),
+    judge=judge_histograms,
     hints=(
         "Block b owns digits[b * 1024 : (b + 1) * 1024]. A slice stops at the end by itself.",
         "Tensor.bincount(minlength=256) gives its 256 counts. They go in counts[block].",

@@ -51,9 +51,13 @@ def blocks_per_row(rows: int, n: int, gpu: Card = H100) -> int:
     return ceil_div(n, block_span(rows, n, gpu))
 
 
+def summed_bytes(rows: int, blocks: int) -> int:
+    return 4 * rows * 512 * blocks**2
+
+
 def topk_cost(rows: int, n: int, quadratic: bool = True) -> Cost:
     blocks = blocks_per_row(rows, n, card(torch.device("cuda")))
-    histograms = 4 * rows * 512 * blocks**2 if quadratic else 0
+    histograms = summed_bytes(rows, blocks) if quadratic else 0
     return Cost(memory=5 * rows * n, traffic=50 * 4 * rows * n + histograms)
 
 
@@ -169,6 +173,16 @@ topk = Experiment(
     subject="gpulab.topk",
 )
 
+
+def print_traffic(shapes: list[tuple[int, int]]) -> None:
+    """The bytes that "every block" loads on an H100, by the model, for each (rows, n)."""
+    print(" rows              n  blocks a row  GB of input  GB of histograms")
+    for rows, n in shapes:
+        blocks = blocks_per_row(rows, n)
+        reading, summing = 5 * 4 * rows * n / 1e9, summed_bytes(rows, blocks) / 1e9
+        print(f"{rows:>5} {n:>14,} {blocks:>13,} {reading:>12,.2f} {summing:>17,.2f}")
+
+
 culprit = Exercise(
     judge=lambda name: {
         "choose_digit": None,
@@ -184,7 +198,7 @@ culprit = Exercise(
 
 histogram_bytes = Exercise(
     cases=lambda: ({"rows": r, "blocks": b} for r, b in ((1, 1), (1, 2), (2, 1), (3, 10))),
-    judge=equals(lambda rows, blocks: sum(512 * blocks for _ in range(4 * rows * blocks))),
+    judge=equals(summed_bytes),
     hints=(
         "One block, in one pass, reads all of its row's histograms: blocks * 512 bytes.",
         "There are rows * blocks such blocks, and four passes.",

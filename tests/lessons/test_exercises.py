@@ -17,15 +17,16 @@ HELPERS = ("bits_of", "pick", "digit_at")
 MISTAKES = [
     ("start.count_blocks", "(n + block - 1) // block", "n // block + 1", "n = 4\n"),
     ("start.add_triton", "total, mask=mask", "total", "wrote outside `out`"),
+    ("radix_select.make_keys", "bits >> 31 == 1", "x < 0", "comes before -0,"),
     ("start.add_torch", "offsets < len(x)", "offsets < min(len(x), 1024)", "At [1024]"),
     ("start.stopwatch", "gpu.launch()  # warm up", "", "includes compiling"),
     ("start.stopwatch", "gpu.synchronize()", "", "Had the kernel finished"),
     ("start.bytes_moved", "(2 + 2 + 3)", "6", "reads and its write"),
     ("radix_select.count_reads", "5", "4", "Which other kernel"),
-    ("radix_select.make_keys", "bits ^ 0xFFFFFFFF", "bits ^ 0x80000000", "-2 < -1"),
+    ("radix_select.make_keys", "bits ^ 0xFFFFFFFF", "bits ^ 0x80000000", "-2 comes before -1"),
     ("radix_select.make_keys", "bits ^ 0xFFFFFFFF", "~bits", "between 0 and 2**32"),
     ("radix_select.choose_digit", ">= rank", "> rank", "Expected (1, 1), but got None"),
-    ("radix_select.histogram_triton", "256, mask=offsets < n", "256", "expected 0 but got"),
+    ("radix_select.histogram_triton", "256, mask=offsets < n", "256", "masked ones counted"),
     ("radix_select.histogram_torch", "minlength=256", "", "raised RuntimeError"),
     ("radix_select.slowest", "high, rank =", "high, _ =", "latencies = [7, 300]"),
     ("radix_select.slowest", "[latencies >> 8 == high]", "", "latencies = [7, 300]"),
@@ -94,6 +95,13 @@ def test_other_right_keys_are_accepted(answer_from):
             return 2**31 + torch.where(x < 0, -magnitude, magnitude)
     """
     assert EXERCISES["radix_select.make_keys"].grade(answer_from(code)).status == "right"
+
+
+@pytest.mark.skipif(mode() != "interpreter", reason="only the interpreter's reads can be trapped")
+def test_a_load_without_a_mask_is_caught(answer_from):
+    exercise = EXERCISES["start.add_triton"]
+    answer = answer_from(exercise.solution.replace("y + offsets, mask=mask", "y + offsets"))
+    assert "every load and store have a mask" in exercise.grade(answer).message
 
 
 @pytest.mark.triton

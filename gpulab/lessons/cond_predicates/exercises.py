@@ -23,6 +23,7 @@ EASY = {
 HARD: dict[str, set[str]] = EASY | {
     "a flag that the GPU reads too": set(),
     "a flag that a branch reads": set(),
+    "a flag that another cond's branch reads": {"other"},
 }
 
 
@@ -53,6 +54,8 @@ def mixed_devices(program: ExportedProgram) -> str | None:
                         return found
             elif node.op == "output" or not here:
                 continue
+            elif any(isinstance(arg, torch.device) for arg in (*node.args, *node.kwargs.values())):
+                continue  # `.to(x.device)`: its result is on the GPU, wherever its input was
             elif here == sources or (op_name(node) == "copy" and sources[0] in here):
                 on_cpu.add(node)
             elif op_name(node) != "copy" and any(tensors(source)[0].dim() for source in here):
@@ -139,7 +142,10 @@ def judge_breaking(step: Callable[[Any, torch.Tensor], Any]) -> str | None:
         return None
     if not any(tensor.is_cpu for tensor in program.constants.values()):
         return "The pass moved nothing. Use self.flag itself as the predicate of a torch.cond."
-    return "The pass moved the flag, and the program still runs. Who else could use the flag?"
+    return (
+        "The pass moved the flag, and the program still runs. Let one op take both x and the whole "
+        "flag. (A 0-d CPU tensor, such as self.flag[0], is allowed among GPU tensors.)"
+    )
 
 
 break_it = Exercise(
@@ -190,7 +196,10 @@ def judge_key(answer: Callable[..., Any]) -> str | None:
             return f"Two calls with {describe(*first)} could share a graph, but their keys differ."
         # A greedy call never uses the temperature, so its key may have it or not.
         if shared and first != second and not (first[1] and first[:2] == second[:2]):
-            return f"The graph for {describe(*first)} would be replayed for {describe(*second)}."
+            stale = f"The graph for {describe(*first)} would be replayed for {describe(*second)}."
+            return stale + " A tensor in a key counts by identity, not value." * (
+                first[1] != second[1]
+            )
     return None
 
 

@@ -127,6 +127,9 @@ STEPS: dict[str, Callable[[Any, Tensor], Any]] = {
     "a flag that a branch reads": lambda self, x: torch.cond(
         self.flag, lambda: x * self.flag, lambda: x - 1
     ),
+    "a flag that another cond's branch reads": lambda self, x: torch.cond(
+        self.other, lambda y: y * self.flag, lambda y: y - 1, (branch(self.flag, x),)
+    ),
     "a predicate derived from flags": lambda self, x: branch(~self.flag & self.other, x),
 }
 
