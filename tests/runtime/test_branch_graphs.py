@@ -123,7 +123,11 @@ def test_no_waits_even_in_inference_mode(case, forbid_waits):
 
 @pytest.mark.gpu
 def test_graphs_share_their_memory():
-    body = "self.step.add_(1)\nreturn (x.repeat(2**22, 1) + self.step.item()).sum()"  # 200 MB each
+    body = """
+        self.step.add_(1)
+        x = branch(self.step > 0, x) - 1
+        return (x.repeat(2**22, 1) + self.step.item()).sum()  # 200 MB for each of two tensors
+    """
     graphs, x = graphs_of(body)[0], torch.zeros(SHAPE, device="cuda")
     graphs(x)
     before = torch.cuda.memory_reserved()

@@ -149,7 +149,8 @@ def select(x: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
     spans, spread = plan.spans, plan.spread
     span = n // (32 * spans) * 32  # every span starts as well aligned as its row
     jobs, layout = rows * spans, (x.stride(0), n, span, spans)
-    overlap = (spread is not None or spans > 1) and overlaps(x)
+    # Not for spans: a merge launched early crowds onto the few multiprocessors that are free.
+    overlap = spread is not None and overlaps(x)
 
     summary = None
     if spread:

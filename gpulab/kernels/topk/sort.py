@@ -12,7 +12,7 @@ type Winners = tuple[torch.Tensor, torch.Tensor]  # values and indices, each (ro
 
 PART = 128  # elements to a program: few enough to compare every pair
 PAIRS = 1024  # bisections that a program runs side by side
-WARPS = 16
+WARPS = 32
 SORT_WAYS = 4
 
 
