@@ -1,7 +1,7 @@
 """Times GPU work: the GPU's share alone, or everything by the wall clock."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypedDict
 
 import torch
@@ -43,20 +43,28 @@ def time_gpu(work: Callable[[], object]) -> Timing:
     return _summary(replay(min(max(int(BUDGET_MS / estimate), MIN_REPLAYS), MAX_REPLAYS)))
 
 
-def time_wall(step: Callable[[], object], budget_ms: float = BUDGET_MS) -> Timing:
-    """Time `step` as a loop of it runs, where the host may get ahead of the GPU."""
+def time_wall(
+    steps: Mapping[str, Callable[[], object]], budget_ms: float = BUDGET_MS
+) -> dict[str, Timing]:
+    """Time a loop of each step, in which the host may get ahead of the GPU.
 
-    def loop(steps: int) -> float:
+    The loops take turns, so that a slow spell of the host does not fall on one step alone.
+    """
+
+    def loop(label: str, count: int) -> float:
+        step = steps[label]
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(steps):
+        for _ in range(count):
             step()
         torch.cuda.synchronize()
-        return 1000 * (time.perf_counter() - start) / steps
+        return 1000 * (time.perf_counter() - start) / count
 
-    loop(3)
-    steps = max(int(budget_ms / LOOPS / loop(2)), 2)
-    return _summary([loop(steps) for _ in range(LOOPS)])
+    for label in steps:
+        loop(label, 3)
+    counts = {label: max(int(budget_ms / LOOPS / loop(label, 2)), 2) for label in steps}
+    turns = [{label: loop(label, counts[label]) for label in steps} for _ in range(LOOPS)]
+    return {label: _summary([turn[label] for turn in turns]) for label in steps}
 
 
 def _summary(samples: list[float]) -> Timing:

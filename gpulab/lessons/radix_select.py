@@ -326,10 +326,10 @@ slowest = Exercise(
 count_reads = Exercise(
     judge=lambda reads: {
         "5": None,
-        "4": "One kernel reads it four times. Which other kernel is too slow to be bookkeeping?",
+        "4": "One kernel reads it four times. Which other kernel must look at the values?",
     }.get(str(reads).strip(), "Add up the launches of the kernels that must see every value."),
     hints=(
-        "No launch can read the row faster than the floor. Divide each time by its launches.",
+        "Leave out reduce_kernel, which is x.sum(), and the two whose names end in Sum and KCounts.",
         "The kernel that counts digits sees every value, and so does the one that gathers.",
     ),
     solution="reads = 5  # four launches count digits, and one gathers the winners",

@@ -191,7 +191,7 @@ culprit = Exercise(
     }.get(str(name).strip(), "Give a name from the profile's first column, as a string."),
     hints=(
         "The row grew 4 times. Work out each kernel's factor from the two profiles.",
-        "A kernel that reads the row should grow about 4 times. One grew nearer 16 times.",
+        "A kernel that reads the row should grow about 4 times. One grew far more.",
     ),
     solution='culprit = "choose_digit"',
 )

@@ -160,7 +160,14 @@ def test_the_waits_are_gone(case, forbid_waits):
 def test_it_compiles_with_aotinductor(case, tmp_path):
     program, reference = programs.export(CASES[case][0])
     move(program)
-    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "a.pt2"))
+    path = torch._inductor.aoti_compile_and_package(
+        program,
+        package_path=str(tmp_path / "a.pt2"),
+        # Or Inductor takes a one-element buffer for a constant, on any device, though it changes.
+        inductor_configs={"joint_graph_constant_folding": False}
+        if "step" in CASES[case][0]
+        else {},
+    )
     compiled = torch._inductor.aoti_load_package(path)
     for x in torch.randn(5, *SHAPE):
         torch.testing.assert_close(compiled(x.cuda()).cpu(), reference(x), rtol=1e-4, atol=1e-4)

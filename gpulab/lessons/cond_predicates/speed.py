@@ -18,7 +18,7 @@ from gpulab.lab.timing import Timing, time_wall
 from gpulab.lessons.cond_predicates import models
 
 WIDTHS = (128, 256, 512, 1024, 2048)
-TIMELINE_LAYERS, TIMELINE_BATCH = 4, 1024
+TIMELINE_LAYERS, TIMELINE_BATCH = 4, 4096
 UPSTREAM = f"{bench.PEER}upstream fix, AOTInductor"
 LOOKS = {
     "flag on the GPU": figures.BUG,
@@ -57,11 +57,12 @@ def decoder_cost(layers: int, width: int, batch: int) -> Cost:
 def trace_step(width: int, flag: str) -> dict[str, list[list[float]]]:
     """The start and length, in µs, of each launch, wait and kernel of one step."""
     step = decoder_steps(TIMELINE_LAYERS, width, TIMELINE_BATCH)[f"flag on the {flag}"]
-    for _ in range(2):  # the first profile is a warm-up, for the profiler too
-        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiled:
+    step()
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiled:
+        for _ in range(2):  # only the second is kept: the first pays for starting the profiler
             torch.cuda.synchronize()
             step()
-            torch.cuda.synchronize()
+        torch.cuda.synchronize()
     lanes: dict[str, list[Any]] = {"launches": [], "waits": [], "kernels": []}
     for event in profiled.events():
         if event.device_type.name == "CUDA":
@@ -70,6 +71,9 @@ def trace_step(width: int, flag: str) -> dict[str, list[list[float]]]:
             lanes["waits"].append(event.time_range)
         elif "Launch" in event.name or "Memcpy" in event.name:
             lanes["launches"].append(event.time_range)
+    for spans in lanes.values():
+        spans.sort(key=lambda span: span.start)
+        del spans[: len(spans) // 2]
     zero = min(span.start for span in lanes["launches"])
     return {
         lane: [[round(span.start - zero, 1), round(span.elapsed_us(), 1)] for span in spans]
@@ -78,7 +82,7 @@ def trace_step(width: int, flag: str) -> dict[str, list[list[float]]]:
 
 
 def draw_timeline(figure: Figure, lanes: dict[str, list[Any]], width: int, flag: str) -> None:
-    figure.set_size_inches(8, 3.4)
+    figure.set_size_inches(8, 3.8)
     axes = figures.plain_axes(figure, left=0.18)
     ends = {
         lane: max((start + length for start, length in spans), default=0)
@@ -107,7 +111,7 @@ timeline = Experiment(
 
 
 def time_steps(layers: int, width: int, batch: int) -> dict[str, Timing]:
-    return {label: time_wall(step) for label, step in decoder_steps(layers, width, batch).items()}
+    return time_wall(decoder_steps(layers, width, batch))
 
 
 def draw_steps(figure: Figure, sweep: dict[int, dict[str, Timing]], batch: int, **_: int) -> None:
@@ -176,8 +180,10 @@ def time_branches(model: str) -> dict[str, Timing]:
     steps = {label: functools.partial(runner, *inputs) for label, runner in runners.items()}
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # right only while no flag changes
         steps["flag on the CPU"]()
-    floor = time_wall(graph.replay, 200)
-    return {"floor": floor} | {label: time_wall(step, 200) for label, step in steps.items()}
+    timings = time_wall({"floor": graph.replay}, 200)
+    for label, step in steps.items():
+        timings |= time_wall({label: step}, 200)
+    return timings
 
 
 def draw_branches(figure: Figure, timings: dict[str, Timing], model: str) -> None:
