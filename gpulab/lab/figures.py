@@ -1,12 +1,13 @@
 """The course's look: one colour for each role, and the two kinds of timing chart."""
 
 import io
+import textwrap
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from gpulab.lab.timing import Timing
 
@@ -77,8 +78,10 @@ def time_curves(
         lows, highs = [t["low"] for t in timings], [t["high"] for t in timings]
         axes.vlines(stops, lows, highs, color=look.color, linewidth=4, alpha=0.5)
     axes.set_xticks(stops, [short_number(stop) for stop in stops], size=8.5)
-    low, high = axes.get_ylim()
-    axes.set_ylim(low, max(high, 20 * low))  # so that at least one power of ten is labelled
+    axes.set_xlim(stops[0] / 1.5, stops[-1] * 1.5)
+    times = [sweep[stop][label]["ms"] for stop in stops for label in looks]
+    axes.set_ylim(min(times) / 1.5, max(times) * 2.5)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1,) if max(times) > 200 * min(times) else (1, 3)))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda ms, _: duration(ms)))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_minor_locator(NullLocator())
@@ -103,7 +106,8 @@ def time_bars(figure: Figure, timings: Mapping[str, Timing], looks: Mapping[str,
     for label in labels:
         ms, low, high = (timings[label][key] for key in ("ms", "low", "high"))
         spread = [[ms - low], [high - ms]]
-        bar = axes.barh(label, ms, 0.6, xerr=spread, color=looks.get(label, OTHER).color)
+        name = textwrap.fill(label, 18)
+        bar = axes.barh(name, ms, 0.6, xerr=spread, color=looks.get(label, OTHER).color)
         axes.bar_label(bar, [f"{duration(ms)}, {ms / floor:.2f} × floor"], padding=5)
     axes.axvline(floor, color=FLOOR.color, linestyle=FLOOR.linestyle)
     text, above = f"floor: {duration(floor)}", axes.get_xaxis_transform()

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from typing import Any
 
 import torch
@@ -60,6 +61,8 @@ def _triton_loaded_for_other_than(mode: str) -> bool:
 def start() -> None:
     """A notebook's first call: pick the mode and say which."""
     chosen = activate()
+    # Printed only where a GPU runs the cell, so it would make the modes' outputs differ.
+    warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
     reason = obstacle("gpu")
     print(f"[mode: {chosen}{f', because {reason}' if reason else ''}. {MODES[chosen]}]")
 

@@ -329,7 +329,7 @@ count_reads = Exercise(
         "4": "One kernel reads it four times. Which other kernel must look at the values?",
     }.get(str(reads).strip(), "Add up the launches of the kernels that must see every value."),
     hints=(
-        "Leave out reduce_kernel, which is x.sum(), and the two whose names end in Sum and KCounts.",
+        "Leave out reduce_kernel, which is x.sum(), and the two that end in Sum and KCounts.",
         "The kernel that counts digits sees every value, and so does the one that gathers.",
     ),
     solution="reads = 5  # four launches count digits, and one gathers the winners",

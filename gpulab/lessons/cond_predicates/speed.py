@@ -118,10 +118,8 @@ def draw_steps(figure: Figure, sweep: dict[int, dict[str, Timing]], batch: int, 
     looks = {label: LOOKS[label] for label in sweep[batch]}
     figures.time_curves(figure, sweep, looks, "batch (log scale)")
     slow, moved, graphs = (timing["ms"] for timing in sweep[batch].values())
-    finding = (
-        f"moving the flag gains {slow / moved:.2f} times, and graphs as well {slow / graphs:.2f}"
-    )
-    figures.headline(figure, f"At batch {batch:,}, {finding}")
+    gains = f"moving the flag {slow / moved:.2f} times, with graphs too {slow / graphs:.2f} times"
+    figures.headline(figure, f"Speed-up at batch {batch:,}: {gains}")
 
 
 stepping = Experiment(
@@ -129,7 +127,7 @@ stepping = Experiment(
     knobs=(
         Knob("layers", (1, 2, 4, 8, 12), 4),
         Knob("width", WIDTHS, 1024),
-        Knob("batch", (8, 64, 512, 2048, 8192), 8),
+        Knob("batch", (8, 64, 512, 2048, 8192), 512),
     ),
     cost=decoder_cost,
     compute=time_steps,
