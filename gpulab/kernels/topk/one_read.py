@@ -149,7 +149,7 @@ def select(x: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
     spans, spread = plan.spans, plan.spread
     span = n // (32 * spans) * 32  # every span starts as well aligned as its row
     jobs, layout = rows * spans, (x.stride(0), n, span, spans)
-    # Not for spans: a merge launched early crowds onto the few multiprocessors that are free.
+    # Not for spans: their merge measures slower when it may launch early.
     overlap = spread is not None and overlaps(x)
 
     summary = None

@@ -1,5 +1,6 @@
 """The lesson's exercises. They inspect programs with fake GPU tensors, so they need no GPU."""
 
+import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +28,7 @@ HARD: dict[str, set[str]] = EASY | {
 }
 
 
-def simple_pass(program: ExportedProgram) -> ExportedProgram:
+def simple_pass(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     buffers = program.graph_signature.inputs_to_buffers  # placeholder's name -> buffer's name
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
         predicate = node.args[0]
@@ -121,18 +122,7 @@ write_the_pass = Exercise(
         "Move it only if that name is in program.constants. Persistent buffers are not.",
         'Replace both program.constants[name] and predicate.meta["val"] by their .cpu().',
     ),
-    solution="""
-        def my_pass(program):
-            buffers = program.graph_signature.inputs_to_buffers
-            for node in program.graph.nodes:
-                if node.target is torch.ops.higher_order.cond:
-                    predicate = node.args[0]
-                    name = buffers.get(predicate.name)
-                    if name in program.constants:
-                        program.constants[name] = program.constants[name].cpu()
-                        predicate.meta["val"] = predicate.meta["val"].cpu()
-            return program
-    """,
+    solution=inspect.getsource(simple_pass).replace("simple_pass", "my_pass"),
 )
 
 
@@ -184,22 +174,22 @@ mend_it = Exercise(
 
 def judge_key(answer: Callable[..., Any]) -> str | None:
     flag = torch.tensor(False)  # one tensor, flipped in place, as a buffer is
-    calls = {}
+    calls = []
     for number, call in enumerate(2 * [*itertools.product((2, 3), (False, True), (0.5, 0.7))]):
         rows, greedy, temperature = call
         key = answer(torch.full((rows, 5), float(number)), flag.fill_(greedy), temperature)
-        calls[number] = call, key
+        calls.append((call, key))
     describe = "{} rows, greedy={}, temperature={}".format
-    for (first, key), (second, other) in itertools.combinations(calls.values(), 2):
+    for (first, key), (second, other) in itertools.combinations(calls, 2):
         shared = len({key, other}) == 1
         if first == second and not shared:
             return f"Two calls with {describe(*first)} could share a graph, but their keys differ."
         # A greedy call never uses the temperature, so its key may have it or not.
         if shared and first != second and not (first[1] and first[:2] == second[:2]):
             stale = f"The graph for {describe(*first)} would be replayed for {describe(*second)}."
-            return stale + " A tensor in a key counts by identity, not value." * (
-                first[1] != second[1]
-            )
+            if first[1] != second[1]:
+                stale += " A tensor in a key counts by identity, not value."
+            return stale
     return None
 
 

@@ -84,21 +84,16 @@ def trace_step(width: int, flag: str) -> dict[str, list[list[float]]]:
 def draw_timeline(figure: Figure, lanes: dict[str, list[Any]], width: int, flag: str) -> None:
     figure.set_size_inches(8, 3.8)
     axes = figures.plain_axes(figure, left=0.18)
-    ends = {
-        lane: max((start + length for start, length in spans), default=0)
-        for lane, spans in lanes.items()
-    }
+    end = max(start + length for start, length in lanes["kernels"])
     for height, (lane, look) in enumerate(
         {"kernels": figures.OURS, "waits": figures.BUG, "launches": figures.FLOOR}.items()
     ):
         axes.broken_barh(lanes[lane], (height - 0.3, 0.6), color=look.color, linewidth=0.3)
     axes.set_yticks(range(3), ["GPU computes", "host waits", "host launches"])
-    axes.set(xlabel="µs since the step began", xlim=(0, 1.02 * ends["kernels"]), ylim=(-0.5, 2.5))
+    axes.set(xlabel="µs since the step began", xlim=(0, 1.02 * end), ylim=(-0.5, 2.5))
     busy, waited = (sum(length for _, length in lanes[lane]) for lane in ("kernels", "waits"))
     finding = f"The host waits {len(lanes['waits'])} times, {waited:,.0f} µs in all."
-    figures.headline(
-        figure, f"{finding} The GPU is idle for {1 - busy / ends['kernels']:.0%} of the step"
-    )
+    figures.headline(figure, f"{finding} The GPU is idle for {1 - busy / end:.0%} of the step")
 
 
 timeline = Experiment(
