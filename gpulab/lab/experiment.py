@@ -89,9 +89,8 @@ class Experiment(View):
         stops = next(knob.stops for knob in self.knobs if knob.name == self.sweep)
         last = settings[self.sweep]
         earlier = stops[: stops.index(last)]
-        return {stop: results_at(settings | {self.sweep: stop}) for stop in earlier} | {
-            last: chosen
-        }
+        swept = {stop: results_at(settings | {self.sweep: stop}) for stop in earlier}
+        return swept | {last: chosen}
 
 
 def free_bytes() -> int:

@@ -4,6 +4,7 @@ One forgotten mask corrupts the interpreter's heap, or leaves the CUDA context u
 """
 
 import ctypes
+import functools
 import linecache
 import mmap
 import os
@@ -17,6 +18,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
+
+from gpulab.kernels.sizes import ceil_div
 
 type Case = dict[str, Any]  # arguments by name, in order
 
@@ -58,11 +61,7 @@ class _KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def attempt_in_child(
-    answer: Callable[..., Any],
-    cases: list[Case],
-    output: str | None,
-    device: str,
-    environment: dict[str, str] | None = None,
+    answer: Callable[..., Any], cases: list[Case], output: str | None, device: str, **variables: str
 ) -> Iterator[Outcome]:
     """Like `attempt` for each case, up to the first failure. A crash or a hang is one."""
     with tempfile.TemporaryDirectory() as name:
@@ -73,19 +72,12 @@ def attempt_in_child(
             pickle.dump(cells, job)
             _KernelPickler(job).dump((answer, cases, output, device))
         command = [sys.executable, "-m", __name__, name]
+        run = functools.partial(subprocess.run, capture_output=True, text=True)
         try:
-            child = subprocess.run(
-                command,
-                capture_output=True,
-                text=True,
-                timeout=TIMEOUT_SECONDS,
-                env=os.environ | (environment or {}),
-            )
+            child = run(command, timeout=TIMEOUT_SECONDS, env=os.environ | variables)
             print(child.stdout[-2000:], end="")
-            ending = (
-                f"It crashed (status {child.returncode}). Does every load and store have a mask?"
-            )
-            ending += f"\n{child.stderr[-500:]}"
+            ending = f"It crashed (status {child.returncode}). "
+            ending += f"Does every load and store have a mask?\n{child.stderr[-500:]}"
         except subprocess.TimeoutExpired:
             ending = f"It was still running after {TIMEOUT_SECONDS} s. Does every loop end?"
         for number in range(len(cases)):
@@ -96,7 +88,7 @@ def attempt_in_child(
 
 def in_another_process(function: Callable[[], Any], **environment: str) -> Any:
     """What `function` returns, or its error as text. A GPU fault ends only that process."""
-    (outcome,) = attempt_in_child(function, [{}], None, "cuda", environment)
+    (outcome,) = attempt_in_child(function, [{}], None, "cuda", **environment)
     return outcome.failure or outcome.result
 
 
@@ -104,7 +96,7 @@ def _before_a_wall(value: Any) -> Any:
     """A copy that ends where unreadable memory starts. Guard values cannot show a stray read."""
     if not isinstance(value, torch.Tensor):
         return value
-    room = -(-value.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    room = ceil_div(value.nbytes, mmap.PAGESIZE) * mmap.PAGESIZE
     memory = torch.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), dtype=torch.uint8)
     ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + room), mmap.PAGESIZE, 0)
     return memory[room - value.nbytes : room].view(value.dtype).view(value.shape).copy_(value)

@@ -55,10 +55,8 @@ class GraphGenerator:
         run()  # compiles, and raises any overflow where it cannot spoil a capture
         per_replay, graph = self.within, None
         if self.state.is_cuda:
-            with (
-                torch.cuda.device_of(self.state),
-                torch.cuda.graph(graph := torch.cuda.CUDAGraph()),
-            ):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.device_of(self.state), torch.cuda.graph(graph):
                 results = run()
 
         def replay() -> T:

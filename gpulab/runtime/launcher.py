@@ -10,6 +10,7 @@ import triton
 
 type Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 
+SCALARS = (int, float, bool, type(None))
 # What Triton specialises a kernel on, for an argument of each kind, as Python source.
 TENSOR = "{0}.dtype, {0}.get_device(), not (_at_{0} := {0}.data_ptr()) & 15"
 INTEGER = "({0} == 1 or (2 if {0} & 15 else 16) if 0 <= {0} < 2**31 else _wide({0}))"
@@ -63,21 +64,12 @@ class StaticLauncher:
     def _retype(self, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         if callable(grid):
             grid = grid(dict(zip(self.kernel.arg_names, args, strict=True)))
-        passed = [
-            arg for arg, p in zip(args, self.kernel.params, strict=True) if not p.is_constexpr
-        ]
-        tensors = [arg for arg in passed if isinstance(arg, torch.Tensor)]
-        if not tensors or not all(tensor.is_cuda for tensor in tensors):
-            return self._fall_back(
-                "it got no tensor, or one that is not on a GPU", grid, args, options
-            )
+        passed = [a for a, p in zip(args, self.kernel.params, strict=True) if not p.is_constexpr]
+        if {arg.is_cuda for arg in passed if isinstance(arg, torch.Tensor)} != {True}:
+            why = "it got no tensor, or one that is not on a GPU"
+            return self._fall_back(why, grid, args, options)
         for arg in passed:
-            if not isinstance(arg, torch.Tensor) and type(arg) not in (
-                int,
-                float,
-                bool,
-                type(None),
-            ):
+            if not isinstance(arg, torch.Tensor) and type(arg) not in SCALARS:
                 return self._fall_back(f"it got a {type(arg).__name__}", grid, args, options)
         types = tuple(map(type, args))
         if types not in self._launches:
@@ -103,12 +95,8 @@ class StaticLauncher:
             else:
                 key += [INTEGER.format(name)] * (kind is int)
                 values.append("0" if kind is type(None) else name)
-        lists = {
-            "parameters": parameters,
-            "arguments": self.kernel.arg_names,
-            "key": key,
-            "values": values,
-        }
+        names = self.kernel.arg_names
+        lists = {"parameters": parameters, "arguments": names, "key": key, "values": values}
         parts = {part: ", ".join(items) for part, items in lists.items()}
         exec(LAUNCH.format(other_types=" or ".join(checks), **parts), scope)
         return cast(Callable[..., None], scope["launch"])

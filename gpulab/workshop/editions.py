@@ -95,12 +95,8 @@ def _output(output: Any) -> Part:
     """Never an output's HTML, which is where hints and solutions are."""
     bundle = output.get("data", {})
     if picture := _picture_in(bundle):
-        caption = output.metadata.get("caption")
-        text = (
-            f"A still of the notebook's widget: {caption.replace('  |  ', '; ')}."
-            if caption
-            else ""
-        )
+        caption = output.metadata.get("caption", "").replace("  |  ", "; ")
+        text = caption and f"A still of the notebook's widget: {caption}."
         return {"kind": "figure", "picture": picture, "text": text}
     if "text/markdown" in bundle:
         return prose(bundle["text/markdown"])

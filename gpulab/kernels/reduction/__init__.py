@@ -29,16 +29,6 @@ def sum_axis(matrix: torch.Tensor, dim: int, plan: Plan | None = None) -> torch.
     out, sums = matrix.new_empty(x_size), load("reduction.sums")
     kernel, *unroll = (sums.persistent_sum,) if plan.persistent else (sums.looped_sum, plan.unroll)
     vector = math.gcd(matrix.shape[1], 16 // matrix.itemsize)
-    kernel[(ceil_div(x_size, plan.xblock),)](
-        matrix,
-        out,
-        x_size,
-        r_size,
-        plan.xblock,
-        plan.rblock,
-        inner,
-        vector,
-        *unroll,
-        num_warps=plan.warps,
-    )
+    sizes = x_size, r_size, plan.xblock, plan.rblock, inner, vector, *unroll
+    kernel[(ceil_div(x_size, plan.xblock),)](matrix, out, *sizes, num_warps=plan.warps)
     return out

@@ -69,16 +69,8 @@ def dropout_kernel(
     if first + BLOCK <= n:  # with a mask, an odd n would make every load narrow
         drop_block(x + first, out + first, None, seed, counter, bar, scale, BLOCK)
     else:
-        drop_block(
-            x + first,
-            out + first,
-            tl.arange(0, BLOCK) < n - first,
-            seed,
-            counter,
-            bar,
-            scale,
-            BLOCK,
-        )
+        inside = tl.arange(0, BLOCK) < n - first
+        drop_block(x + first, out + first, inside, seed, counter, bar, scale, BLOCK)
 
 
 def fill_uniform(out: torch.Tensor, seed: int, counter: int, threads: int) -> None:

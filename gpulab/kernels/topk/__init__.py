@@ -8,17 +8,17 @@ import torch
 from gpulab.kernels.backend import interpreting
 from gpulab.kernels.ops import define
 from gpulab.kernels.topk import dispatch
+from gpulab.kernels.topk.layout import Winners
 from gpulab.kernels.topk.radix_calls import radix_passes, radix_topk
 
 __all__ = ["radix_passes", "radix_topk", "topk"]
 
 
-def _fake(x: torch.Tensor, k: int, dim: int, largest: bool, sort: bool) -> dispatch.Winners:
-    values, indices = torch.topk(x, k, dim, largest, sort)
-    return values, indices
+def _fake(x: torch.Tensor, k: int, dim: int, largest: bool, sort: bool) -> Winners:
+    return torch.topk(x, k, dim, largest, sort)[:2]
 
 
-def _keep_indices(ctx: Any, inputs: tuple[Any, ...], output: dispatch.Winners) -> None:
+def _keep_indices(ctx: Any, inputs: tuple[Any, ...], output: Winners) -> None:
     ctx.shape, ctx.dim = inputs[0].shape, inputs[2]
     ctx.save_for_backward(output[1])
 
@@ -28,7 +28,7 @@ def _backward(ctx: Any, grad: torch.Tensor, _: Any) -> tuple[torch.Tensor | None
     return spread, None, None, None, None
 
 
-def _composed(op: Any, x: torch.Tensor, k: int, dim: int, *order: bool) -> dispatch.Winners:
+def _composed(op: Any, x: torch.Tensor, k: int, dim: int, *order: bool) -> Winners:
     indices = op(x.detach(), k, dim, *order)[1]
     return x.gather(dim, indices), indices
 

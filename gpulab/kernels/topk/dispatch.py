@@ -9,9 +9,7 @@ import torch
 
 from gpulab.kernels.backend import card, load, uses_triton
 from gpulab.kernels.topk import plans
-from gpulab.kernels.topk.layout import Layout, layout_of
-
-type Winners = tuple[torch.Tensor, torch.Tensor]
+from gpulab.kernels.topk.layout import Layout, Winners, layout_of
 
 DTYPES = {
     torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+type Winners = tuple[torch.Tensor, torch.Tensor]  # values and indices, each (*batch, k)
+
 
 class Layout(NamedTuple):
     batch: tuple[int, ...]  # the sizes of the other dimensions
@@ -27,6 +29,10 @@ class Layout(NamedTuple):
             starts = starts[..., None].add(torch.arange(size, device=x.device), alpha=stride)
         return starts
 
+    def new_winners(self, x: torch.Tensor, k: int) -> Winners:
+        values = x.new_empty(*self.batch, k)
+        return values, torch.empty_like(values, dtype=torch.int64)
+
 
 def layout_of(
     shape: tuple[int, ...], strides: tuple[int, ...], dim: int, itemsize: int, aligned: bool
@@ -39,6 +45,5 @@ def layout_of(
     # Triton trusts a stride only if it is a multiple of 16.
     skewed = step is None and not (aligned and stride is not None and stride % 16 == 0)
     vector = 16 // itemsize if step is None else 1
-    return Layout(
-        batch, apart, math.prod(batch), shape[dim], stride, step, skewed, itemsize, vector
-    )
+    rows, n = math.prod(batch), shape[dim]
+    return Layout(batch, apart, rows, n, stride, step, skewed, itemsize, vector)

@@ -15,7 +15,7 @@ import triton.language as tl
 from gpulab.kernels.compat import static, steps
 from gpulab.kernels.overlap import overlaps, take_turn
 from gpulab.kernels.topk.keys import key_of, score_key, score_of, to_value, worst
-from gpulab.kernels.topk.layout import Layout
+from gpulab.kernels.topk.layout import Layout, Winners
 from gpulab.kernels.topk.plans import Lanes
 from gpulab.kernels.topk.pool import append, by_thread, keep_best, pack, unpack, write_winners
 from gpulab.kernels.topk.rows import address, align, row_start
@@ -170,9 +170,7 @@ def select_winners(
     write_winners(x, step, first, pool, count, values, indices, k, CAP, LARGEST, True)
 
 
-def select(
-    x: torch.Tensor, at: Layout, plan: Lanes, k: int, largest: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
+def select(x: torch.Tensor, at: Layout, plan: Lanes, k: int, largest: bool) -> Winners:
     spans, spread, jobs = plan.spans, plan.spread, at.rows * plan.spans
     overlap = spread is not None and overlaps(x)
     starts, sizes = at.starts(x), (at.stride, at.step, at.n, spans)
@@ -182,8 +180,7 @@ def select(
             x, starts, scratch, *sizes, plan.lanes, spread.width, spread.fold, spread.stages,
             at.skewed, largest, overlap, num_warps=spread.warps, launch_pdl=overlap,
         )  # fmt: skip
-    values = x.new_empty(*at.batch, spans * k)
-    indices = torch.empty_like(values, dtype=torch.int64)
+    values, indices = at.new_winners(x, spans * k)
     select_winners[(jobs,)](
         x, starts, scratch, values, indices, *sizes, k,
         plan.lanes, plan.cap, plan.tile, 32 * plan.warps, plan.stages,

@@ -76,11 +76,8 @@ def choose_plan(at: Layout, k: int, sort: bool, card: Card) -> Plan:
     if narrow and at.n <= 512 and k <= 32 and k * power_of_2(at.n) <= 8192:
         return rounds_plan(at, k)
     few_rows = 3 * at.rows < card.multiprocessors
-    if (
-        narrow
-        and at.n >= (16 if k <= 128 else 128) * k
-        and k <= (512 if few_rows and at.n > 2**16 else 256)
-    ):
+    most_k = 512 if few_rows and at.n > 2**16 else 256
+    if narrow and k <= most_k and at.n >= (16 if k <= 128 else 128) * k:
         return lanes_plan(at, k, card)
     if k <= SAMPLE_MAX_K:
         plan = sample_plan(at, k, sort and narrow, card)
@@ -130,9 +127,8 @@ def _plan_jobs(jobs: int, size: int, k: int, card: Card) -> Lanes:
     deep = size > 2**18
 
     # Finishing costs in proportion to the lanes, and re-reading to k * k * size / lanes^2.
-    lanes = power_of_2(
-        math.ceil((2 if waves > 16 and size > 2**16 else 1.4) * math.cbrt(k * k * size))
-    )
+    scale = 2 if waves > 16 and size > 2**16 else 1.4
+    lanes = power_of_2(math.ceil(scale * math.cbrt(k * k * size)))
     if waves < 3:  # few programs must keep many loads in flight
         lanes = max(2048, 16 * cap) if not deep else 8192 if size > 2**21 else max(4096, 16 * cap)
     lanes = max(min(max(lanes, 128), 8192, power_of_2(size) // 8), 2 * cap)
@@ -180,10 +176,8 @@ def _almost_surely_above(mean: float) -> int:
 
 def zoom_plan(at: Layout, k: int, wanted: int) -> Zoom:
     """Groups get smaller by as much as `wanted` candidates a level allow."""
-    most = min(
-        wanted,
-        2 * k + 2 + spare_bytes(at) // max(at.itemsize, 4) + (3 * k if k > SAMPLE_MAX_K else 0),
-    )
+    room = 2 * k + 2 + spare_bytes(at) // max(at.itemsize, 4)
+    most = min(wanted, room + (3 * k if k > SAMPLE_MAX_K else 0))
     fan = 1 << (most // (k + 1)).bit_length() - 1
     sizes = [power_of_2(ceil_div(at.n, most))]
     while sizes[-1] > 1:

@@ -7,7 +7,7 @@ import triton.language as tl
 from gpulab.kernels.compat import static, steps
 from gpulab.kernels.sizes import ceil_div
 from gpulab.kernels.topk.keys import key_of, spare_bits
-from gpulab.kernels.topk.layout import Layout
+from gpulab.kernels.topk.layout import Layout, Winners
 from gpulab.kernels.topk.plans import Rounds
 from gpulab.kernels.topk.rows import address, row_start
 
@@ -59,11 +59,8 @@ def select_by_rounds(
     tl.store(indices + at, winners, mask=kept)
 
 
-def select(
-    x: torch.Tensor, at: Layout, plan: Rounds, k: int, largest: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    values = x.new_empty(*at.batch, k)
-    indices = torch.empty_like(values, dtype=torch.int64)
+def select(x: torch.Tensor, at: Layout, plan: Rounds, k: int, largest: bool) -> Winners:
+    values, indices = at.new_winners(x, k)
     select_by_rounds[(ceil_div(at.rows, plan.rows),)](
         x, at.starts(x), values, indices, at.stride, at.step, at.rows, at.n, k,
         *plan, largest, num_warps=1,

@@ -19,15 +19,9 @@ from gpulab.kernels.topk.keys import (
     to_value,
     worst,
 )
-from gpulab.kernels.topk.layout import Layout
+from gpulab.kernels.topk.layout import Layout, Winners
 from gpulab.kernels.topk.plans import Sample
-from gpulab.kernels.topk.pool import (
-    by_thread,
-    keep_best,
-    pack,
-    raise_bar,
-    write_winners,
-)  # fmt: skip
+from gpulab.kernels.topk.pool import by_thread, keep_best, pack, raise_bar, write_winners
 from gpulab.kernels.topk.rows import address, align, row_start
 
 
@@ -173,11 +167,8 @@ def select_by_sample(
     write_winners(x, step, 0, pool, k, values + row * k, indices + row * k, k, K, LARGEST, SORTED)
 
 
-def select(
-    x: torch.Tensor, at: Layout, plan: Sample, k: int, largest: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    values = x.new_empty(*at.batch, k)
-    indices = torch.empty_like(values, dtype=torch.int64)
+def select(x: torch.Tensor, at: Layout, plan: Sample, k: int, largest: bool) -> Winners:
+    values, indices = at.new_winners(x, k)
     pool = x.new_empty(at.rows * max(plan.room, ceil_div(k, 8) * 16), dtype=torch.int32)
     select_by_sample[(at.rows,)](
         x, at.starts(x), pool, values, indices, at.stride, at.step, at.n, k,

@@ -8,8 +8,7 @@ from gpulab.kernels.compat import static
 from gpulab.kernels.overlap import overlaps, take_turn
 from gpulab.kernels.sizes import ceil_div, power_of_2
 from gpulab.kernels.topk.keys import NO_KEY, key_of
-
-type Winners = tuple[torch.Tensor, torch.Tensor]  # values and indices, each (rows, size)
+from gpulab.kernels.topk.layout import Winners
 
 PART = 128  # elements to a program: few enough to compare every pair
 PAIRS = 1024  # bisections that a program runs side by side
