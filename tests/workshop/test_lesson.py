@@ -9,7 +9,7 @@ from gpulab.workshop import editions, lesson
 @pytest.mark.parametrize("path", course.notebooks(), ids=lambda path: path.stem)
 def test_the_teaching_notes_add_up_to_the_stated_time(path):
     read = lesson.read(path)
-    assert all(section.minutes for section in read.sections)
+    assert all(bool(part.minutes) != part.title.startswith("Extra: ") for part in read.sections)
     assert read.minutes == lesson.stated_minutes(read)
     assert any(section.mistakes for section in read.sections)
     assert any(section.questions for section in read.sections)
