@@ -1,6 +1,7 @@
 """The capstone's decoder, against transformers' own `generate`."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -116,15 +117,21 @@ def test_a_folder_loads_and_another_kind_of_model_is_named(tmp_path, capsys):
         capstone.load(tmp_path / "typo")
 
 
-def test_offline_there_is_a_message_and_a_stand_in(tmp_path):
+def test_offline_there_is_a_message_and_a_stand_in_with_no_retries(tmp_path):
     code = """
+import time
 from gpulab import lab
 from gpulab.lessons import capstone
 lab.start()
+time.sleep = lambda seconds: print("waits to retry")
 model, tokenizer = capstone.load("google-t5/t5-small")
 print(tokenizer.batch_decode(tokenizer("Hi", return_tensors="pt").input_ids))
 """
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    printed = subprocess.check_output([sys.executable, "-c", code], env=offline, text=True)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))  # it never listens, so it refuses each connection
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
+        offline = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path)}
+        printed = subprocess.check_output([sys.executable, "-c", code], env=offline, text=True)
+    assert "waits to retry" not in printed
     assert "random weights, because google-t5/t5-small could not be loaded" in printed
     assert "[75, 108, 1]" in printed

@@ -23,6 +23,17 @@ def random_t5(**sizes: Any) -> Any:
     return model
 
 
+def _online(name: str) -> bool:
+    """One quick try. Left to itself, the hub's client retries for half a minute."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.file_exists(name, "config.json")
+    except Exception:  # whatever it was, a folder or an earlier download may still serve
+        return False
+    return True
+
+
 def load(name: str | Path) -> tuple[Any, Any]:
     """A model and its tokenizer, from Hugging Face or a folder. Failing that, a stand-in."""
     import huggingface_hub
@@ -33,12 +44,13 @@ def load(name: str | Path) -> tuple[Any, Any]:
     place = str(Path(name).expanduser())
     if Path(place).is_absolute() and not Path(place).is_dir():
         raise LabError(f"There is no folder {place}.")
+    where: dict[str, Any] = {"local_files_only": Path(place).is_dir() or not _online(place)}
     try:
-        config = transformers.AutoConfig.from_pretrained(place)
+        config = transformers.AutoConfig.from_pretrained(place, **where)
         if config.model_type != "t5":
             raise LabError(f"The lesson's step is for T5, and {name} is a {config.model_type}.")
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(place)
-        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(place, dtype=torch.float32)
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(place, **where)
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(place, **where).float()
         print(f"[source: the weights of {name}]")
     except OSError as error:
         cause = str(error).partition("\n")[0]
