@@ -10,7 +10,11 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from gpulab.kernels.sizes import ceil_div, power_of_2
 from gpulab.runtime.cubin import check
+
+# One call reaches 85% of the link's rate. A few pieces, side by side on streams, come closer.
+PREFETCH_STREAMS, SMALLEST_PIECE = 4, 2**25
 
 _live: weakref.WeakValueDictionary[int, "Allocation"] = weakref.WeakValueDictionary()  # by address
 _allocating = threading.Lock()
@@ -80,7 +84,17 @@ def prefetch(x: torch.Tensor, to_cpu: bool) -> None:
     place.id = x.device.index
     last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
     move = getattr(driver, "cuMemPrefetchAsync_v2", driver.cuMemPrefetchAsync)  # CUDA 12's name
+    nbytes = (last + 1) * x.itemsize
+    piece = max(power_of_2(ceil_div(nbytes, PREFETCH_STREAMS)), SMALLEST_PIECE)
+    starts = range(0, nbytes, piece)
     with torch.cuda.device(x.device):
-        stream = torch.cuda.current_stream()
-        stream.query()  # gives this thread a context, if it has none yet
-        check(move(x.data_ptr(), (last + 1) * x.itemsize, place, 0, stream.cuda_stream))
+        caller = torch.cuda.current_stream()
+        caller.query()  # gives this thread a context, if it has none yet
+        sides = [torch.cuda.Stream() for _ in starts] if nbytes > piece else []
+        for side in sides:
+            side.wait_stream(caller)
+        for start, stream in zip(starts, sides or [caller], strict=True):
+            size = min(piece, nbytes - start)
+            check(move(x.data_ptr() + start, size, place, 0, stream.cuda_stream))
+        for side in sides:
+            caller.wait_stream(side)

@@ -127,14 +127,15 @@ def test_the_last_view_frees_it_from_any_thread(keep):
 
 
 @pytest.mark.gpu
-def test_a_prefetch_moves_a_slices_pages_and_no_others():
+@pytest.mark.parametrize("length", [2**20, 9 * 2**20])  # in one piece, and in three
+def test_a_prefetch_moves_a_slices_pages_and_no_others(length):
     from cuda.bindings import driver
 
     def last_prefetched_to(x):
         attribute = driver.CUmem_range_attribute.CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION
         return driver.cuMemRangeGetAttribute(4, attribute, x.data_ptr(), x.nbytes)[1]
 
-    x = managed(4, 2**20).zero_()
+    x = managed(4, length).zero_()
     uvm_prefetch(x, to_cpu=True)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(uvm_prefetch, x[1:3].T).result()
