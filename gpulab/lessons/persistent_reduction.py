@@ -111,8 +111,10 @@ def time_choices(axis: str, size: int) -> dict[str, Timing]:
         "looped": looped_plan(others, size, inner),
         "our choice": None,
     }
-    torch.compiler.reset()
-    compiled = torch.compile(lambda x: x.sum(int(inner)), dynamic=False)
+    compiled = torch.compile(lambda x: x.sum(int(inner)), dynamic=False, fullgraph=True)
+    settings: Any = torch.compiler.config
+    with settings.patch(recompile_limit=len(sums.grid())):  # so that each stop compiles only once
+        compiled(matrix)
     return time_sums(matrix, int(inner), plans) | {
         "torch": time_gpu(lambda: matrix.sum(int(inner))),
         INDUCTOR: time_gpu(lambda: compiled(matrix)),

@@ -30,22 +30,17 @@ LOOKS = {
 
 
 @functools.lru_cache(maxsize=1)  # exporting takes seconds, and the weights take GPU memory
-def decoders(layers: int, width: int) -> tuple[torch.nn.Module, ExportedProgram]:
-    """The decoder as exported, ready to run, and its program after the pass."""
+def decoders(layers: int, width: int) -> tuple[dict[str, Any], ExportedProgram]:
+    """The decoder before and after the pass, ready to run, and its program after the pass."""
     model, inputs = models.decoder(layers, width, 8, "cuda")
     program = torch.export.export(model, inputs, dynamic_shapes=({0: Dim.DYNAMIC}, None))
-    return program.module(), MoveCondPredicateToCpuPass()(program)
+    before, program = program.module(), MoveCondPredicateToCpuPass()(program)
+    return {"flag on the GPU": before, "flag on the CPU": program.module()}, program
 
 
-def decoder_steps(layers: int, width: int, batch: int) -> dict[str, Callable[[], object]]:
-    before, program = decoders(layers, width)
+def decoder_step(runner: Callable[..., object], width: int, batch: int) -> Callable[[], object]:
     inputs = [torch.randn(rows, width, device="cuda") for rows in (batch, models.SOURCE_LENGTH)]
-    runners: dict[str, Callable[..., object]] = {
-        "flag on the GPU": before,
-        "flag on the CPU": program.module(),
-        "BranchGraphs": BranchGraphs(program),
-    }
-    return {label: functools.partial(runner, *inputs) for label, runner in runners.items()}
+    return functools.partial(runner, *inputs)
 
 
 def decoder_cost(layers: int, width: int, batch: int) -> Cost:
@@ -56,7 +51,8 @@ def decoder_cost(layers: int, width: int, batch: int) -> Cost:
 
 def trace_step(width: int, flag: str) -> dict[str, list[list[float]]]:
     """The start and length, in µs, of each launch, wait and kernel of one step."""
-    step = decoder_steps(TIMELINE_LAYERS, width, TIMELINE_BATCH)[f"flag on the {flag}"]
+    runners = decoders(TIMELINE_LAYERS, width)[0]
+    step = decoder_step(runners[f"flag on the {flag}"], width, TIMELINE_BATCH)
     step()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiled:
         for _ in range(2):  # only the second is kept: the first pays for starting the profiler
@@ -106,7 +102,9 @@ timeline = Experiment(
 
 
 def time_steps(layers: int, width: int, batch: int) -> dict[str, Timing]:
-    return time_wall(decoder_steps(layers, width, batch))
+    runners, program = decoders(layers, width)
+    runners = runners | {"BranchGraphs": BranchGraphs(program)}  # not kept, as graphs hold memory
+    return time_wall({label: decoder_step(run, width, batch) for label, run in runners.items()})
 
 
 def draw_steps(figure: Figure, sweep: dict[int, dict[str, Timing]], batch: int, **_: int) -> None:
