@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import gpulab
+from gpulab.kernels.backend import load
 from gpulab.lab import bench, figures, recording
 from gpulab.lab.experiment import Cost, Experiment, Knob
-from gpulab.lab.timing import Timing, time_each, time_turns
+from gpulab.lab.timing import Timing, time_each, time_gpu, time_turns
 from gpulab.lessons.capstone.decoding import Sampler, generate, graphed
 from gpulab.lessons.capstone.step import export_step
 from gpulab.lessons.capstone.weights import random_t5
@@ -114,16 +115,17 @@ def time_generating(batch: int) -> dict[str, Timing]:
     ours = functools.partial(generate, model, graphs, samplers(1)[-1], inputs, LONG_OUTPUT)
     runs, expected = generators(model, inputs) | {"gpulab": ours}, ours()
     for label, run in runs.items():
+        run()  # a compiled one records its CUDA graph only on a later call
         agreement = (run().cpu() == expected).float().mean()
         assert agreement > 0.9, label  # not 1, as rounding may decide a near tie in some row
-    timings = {label: time_each(run) for label, run in runs.items()}
-
-    def steps_alone() -> None:
-        graphs.get_buffer("position").zero_()
-        for _ in range(LONG_OUTPUT):
-            graphs(inputs["input_ids"][:, 0])
-
-    return {"floor": time_each(steps_alone)} | timings
+    fresh = runs.pop(FRESH_CACHE)  # apart, so that the graphs it records cannot slow the kept cache
+    timings = time_turns(runs, 5) | {FRESH_CACHE: time_each(fresh)}
+    # Whatever else it does, each step must read these weights.
+    once = ("EncDecAttention.k", "EncDecAttention.v")
+    named = model.decoder.named_parameters()
+    weights = torch.cat([w.flatten() for name, w in named if not any(p in name for p in once)])
+    floor = time_gpu(lambda: [load("floor").read(weights) for _ in range(LONG_OUTPUT)])
+    return {"floor": floor} | timings
 
 
 def draw_generating(figure: Figure, timings: dict[str, Timing], batch: int) -> None:
