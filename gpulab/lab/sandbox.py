@@ -4,7 +4,6 @@ One forgotten mask corrupts the interpreter's heap, or leaves the CUDA context u
 """
 
 import ctypes
-import functools
 import linecache
 import mmap
 import os
@@ -72,9 +71,14 @@ def attempt_in_child(
             pickle.dump(cells, job)
             _KernelPickler(job).dump((answer, cases, output, device))
         command = [sys.executable, "-m", __name__, name]
-        run = functools.partial(subprocess.run, capture_output=True, text=True)
         try:
-            child = run(command, timeout=TIMEOUT_SECONDS, env=os.environ | variables)
+            child = subprocess.run(
+                command,
+                capture_output=True,
+                text=True,
+                timeout=TIMEOUT_SECONDS,
+                env=os.environ | variables,
+            )
             print(child.stdout[-2000:], end="")
             ending = f"It crashed (status {child.returncode}). "
             ending += f"Does every load and store have a mask?\n{child.stderr[-500:]}"

@@ -94,9 +94,14 @@ class BranchGraphs:
 
     def _check(self, signature: Any, inputs: list[Any]) -> Shapes:
         for node, x in zip(placeholders(self._module), inputs, strict=True):
-            for device in (tensor.device for tensor in tensors(node)[:1] if self._stream):
-                if getattr(x, "device", None) != device:
-                    raise ValueError(f"The input `{node.name}` must be a tensor on {device}.")
+            if (
+                self._stream
+                and tensors(node)
+                and getattr(x, "device", None) != tensors(node)[0].device
+            ):
+                raise ValueError(
+                    f"The input `{node.name}` must be a tensor on {tensors(node)[0].device}."
+                )
         if len(self._shapes) >= 4 * self._max_graphs:
             self._shapes.clear()
         self._shapes[signature] = Shapes(self._module, self._ranges, inputs)

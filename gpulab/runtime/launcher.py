@@ -65,7 +65,8 @@ class StaticLauncher:
         if callable(grid):
             grid = grid(dict(zip(self.kernel.arg_names, args, strict=True)))
         passed = [a for a, p in zip(args, self.kernel.params, strict=True) if not p.is_constexpr]
-        if {arg.is_cuda for arg in passed if isinstance(arg, torch.Tensor)} != {True}:
+        tensors = [arg for arg in passed if isinstance(arg, torch.Tensor)]
+        if not tensors or not all(tensor.is_cuda for tensor in tensors):
             why = "it got no tensor, or one that is not on a GPU"
             return self._fall_back(why, grid, args, options)
         for arg in passed:

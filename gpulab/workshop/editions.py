@@ -53,7 +53,8 @@ def _notes(section: Section, lesson: Lesson) -> Iterator[Part]:
             parts.append(prose("\n".join([f"**{title}**", *(f"- {text}" for text in texts)])))
     minutes = lesson.minutes if section is lesson.sections[0] else section.minutes
     if parts or minutes:
-        yield _box("notes", "For the instructor" + f": {minutes} min" * bool(minutes), *parts)
+        time = f": {minutes} min" if minutes else ""
+        yield _box("notes", f"For the instructor{time}", *parts)
 
 
 def _with_attachments(markdown: str, cell: Any) -> str:

@@ -15,7 +15,8 @@ __all__ = ["radix_passes", "radix_topk", "topk"]
 
 
 def _fake(x: torch.Tensor, k: int, dim: int, largest: bool, sort: bool) -> Winners:
-    return torch.topk(x, k, dim, largest, sort)[:2]
+    values, indices = torch.topk(x, k, dim, largest, sort)
+    return values, indices
 
 
 def _keep_indices(ctx: Any, inputs: tuple[Any, ...], output: Winners) -> None:

@@ -38,9 +38,9 @@ def decoders(layers: int, width: int) -> tuple[dict[str, Any], ExportedProgram]:
     return {"flag on the GPU": before, "flag on the CPU": program.module()}, program
 
 
-def decoder_step(runner: Callable[..., object], width: int, batch: int) -> Callable[[], object]:
+def steps_of(runners: dict[str, Any], width: int, batch: int) -> dict[str, Callable[[], object]]:
     inputs = [torch.randn(rows, width, device="cuda") for rows in (batch, models.SOURCE_LENGTH)]
-    return functools.partial(runner, *inputs)
+    return {label: functools.partial(runner, *inputs) for label, runner in runners.items()}
 
 
 def decoder_cost(layers: int, width: int, batch: int) -> Cost:
@@ -52,7 +52,7 @@ def decoder_cost(layers: int, width: int, batch: int) -> Cost:
 def trace_step(width: int, flag: str) -> dict[str, list[list[float]]]:
     """The start and length, in µs, of each launch, wait and kernel of one step."""
     runners = decoders(TIMELINE_LAYERS, width)[0]
-    step = decoder_step(runners[f"flag on the {flag}"], width, TIMELINE_BATCH)
+    step = steps_of(runners, width, TIMELINE_BATCH)[f"flag on the {flag}"]
     step()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiled:
         for _ in range(2):  # only the second is kept: the first pays for starting the profiler
@@ -104,7 +104,7 @@ timeline = Experiment(
 def time_steps(layers: int, width: int, batch: int) -> dict[str, Timing]:
     runners, program = decoders(layers, width)
     runners = runners | {"BranchGraphs": BranchGraphs(program)}  # not kept, as graphs hold memory
-    return time_wall({label: decoder_step(run, width, batch) for label, run in runners.items()})
+    return time_wall(steps_of(runners, width, batch))
 
 
 def draw_steps(figure: Figure, sweep: dict[int, dict[str, Timing]], batch: int, **_: int) -> None:
