@@ -46,7 +46,10 @@ class BranchGraphs:
             raise ValueError(f"A CUDA graph runs on one GPU, but the program uses {len(devices)}.")
         self._stream = None
         if devices and torch.cuda.is_available():
-            self._stream = torch.cuda.Stream(*devices)  # the default stream cannot be captured
+            from gpulab.runtime import capture_stream  # it needs CUDA's libraries
+
+            self._borrowed = capture_stream.borrow(devices.pop(), self)
+            self._stream = self._borrowed.stream  # the default stream cannot be captured
             self._pool = torch.cuda.graph_pool_handle()
         self._max_graphs = max_graphs
         self._graphs: OrderedDict[Any, Captured] = OrderedDict()
@@ -143,6 +146,7 @@ class BranchGraphs:
 
         caller, graph = torch.cuda.current_stream(stream.device), torch.cuda.CUDAGraph()
         stream.wait_stream(caller)
+        self._borrowed.reserve_workspaces()
         with torch.cuda.stream(stream):
             results = run()
             caller.wait_stream(stream)

@@ -137,6 +137,30 @@ def test_graphs_share_their_memory():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("bias", [False, True])
+def test_graphs_outlive_torchs_cublas_workspaces(bias):
+    linear, x = torch.nn.Linear(8192, 64, bias).cuda(), torch.randn(4, 8192, device="cuda")
+    program = torch.export.export(linear.requires_grad_(False), (x,))
+    streams = set()
+    for _ in range(3):
+        graphs = BranchGraphs(program)
+        graphs(x)
+        stream = graphs._stream.cuda_stream
+        streams.add(stream)
+        in_use = {
+            segment["address"]
+            for segment in torch.cuda.memory_snapshot()
+            if segment["stream"] == stream and segment["active_size"] > 2**19
+        }
+        torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does before it records a graph
+        torch.cuda.empty_cache()
+        assert in_use <= {segment["address"] for segment in torch.cuda.memory_snapshot()}
+        torch.testing.assert_close(graphs(x), linear(x))
+        del graphs
+    assert len(streams) < 3  # a dead instance's stream serves the next
+
+
+@pytest.mark.gpu
 def test_random_numbers_are_fresh_on_every_replay():
     graphs, _ = graphs_of("return branch(self.a, x) + torch.rand_like(x)")
     x = torch.zeros(SHAPE, device="cuda")
