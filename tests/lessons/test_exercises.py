@@ -11,7 +11,7 @@ from gpulab import lessons
 from gpulab.lab.exercise import Exercise
 from gpulab.lab.modes import mode
 
-EXERCISES = lessons.declared(Exercise, drafts=True)
+EXERCISES = lessons.declared(Exercise)
 # What the notebooks define before their exercises.
 HELPERS = ("bits_of", "pick", "digit_at", "halves", "mix", "next_key")
 

@@ -61,7 +61,7 @@ def built(tmp_path_factory):
 
 @pytest.mark.slow
 def test_each_edition_has_each_lesson_and_a_booklet_and_other_files_stay(built):
-    names = [*(path.stem for path in course.notebooks()), "course"]
+    names = [*(path.stem for path in course.notebooks()), "course", "checklist"]
     files = {f"{name}.{suffix}" for name in names for suffix in ("html", "pdf")}
     extra = {"learner": set(), "key": {"mine.pdf"}, "instructor": {"plans.html", "plans.pdf"}}
     for edition in built.iterdir():
@@ -140,7 +140,7 @@ def test_a_new_notebooks_text_stays_text_and_fits_the_page(notebook, tmp_path):
 
 @pytest.mark.slow
 def test_the_capstones_checklist_is_a_handout_of_one_page(notebook, tmp_path):
-    (capstone,) = course.PACKAGE.parent.glob("*s/11_capstone.ipynb")
+    capstone = course.shipped("notebooks") / "11_capstone.ipynb"
     handouts.build([notebook("# New", lesson.read(capstone).sections[-1].cells[0])], tmp_path)
     for edition in editions.EDITIONS:
         assert len(pages_of(pdf := tmp_path / edition / "checklist.pdf")) == 1
