@@ -88,9 +88,10 @@ def print_kernels(profiled: profile, most: int = 6) -> dict[str, dict[str, float
 
 
 def _short_name(signature: str) -> str:
-    """A C++ kernel's name, without its namespaces, template arguments and parameters."""
-    bare = signature.removeprefix("void ").replace("(anonymous namespace)::", "")
-    return re.split(r"[<(]", bare)[0].rpartition("::")[2].strip()
+    """A C++ kernel's name, without its return type, namespaces, templates and parameters."""
+    bare = re.sub(r"^void |^std::enable_if<.*?>::type |\(anonymous namespace\)::", "", signature)
+    parts = re.split(r"[<(]", bare)[0].strip().split("::")
+    return "::".join(parts[-2:]) if parts[-1] == "kernel" else parts[-1]  # "kernel" says nothing
 
 
 def show_source(file: str, *names: str) -> None:

@@ -42,3 +42,15 @@ def test_a_card_or_a_system_that_lacks_the_need_gets_the_recording(
     assert cells.run(edited, needs="posix_fallocate") == "live"
     monkeypatch.delattr(os, "posix_fallocate")
     assert cells.run(edited, needs="posix_fallocate") == "recorded"
+
+
+@pytest.mark.parametrize(
+    ("signature", "name"),
+    [
+        ("void at::native::(anonymous namespace)::gather<float, 2>(float*)", "gather"),
+        ("std::enable_if<!(false), void>::type internal::gemvx::kernel<int>(int)", "gemvx::kernel"),
+        ("Memcpy DtoD (Device -> Device)", "Memcpy DtoD"),
+    ],
+)
+def test_a_profile_names_each_kernel_briefly(signature, name):
+    assert cells._short_name(signature) == name
