@@ -10,6 +10,7 @@ import torch
 
 import gpulab
 from gpulab import lab
+from gpulab.lab.course import PACKAGE
 from gpulab.lab.errors import LabError
 from gpulab.lessons import capstone
 from gpulab.lessons.capstone.weights import random_t5
@@ -135,3 +136,8 @@ print(tokenizer.batch_decode(tokenizer("Hi", return_tensors="pt").input_ids))
     assert "waits to retry" not in printed
     assert "random weights, because google-t5/t5-small could not be loaded" in printed
     assert "[75, 108, 1]" in printed
+
+
+def test_the_stored_outputs_are_the_real_models():
+    notebook = (PACKAGE.parent / "notebooks" / "11_capstone.ipynb").read_text(encoding="utf-8")
+    assert "[source: the weights of google-t5/t5-small]" in notebook

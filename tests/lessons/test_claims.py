@@ -1,6 +1,7 @@
 """Each timing that the lessons and the docs claim, held against the shipped recordings."""
 
 import re
+from collections import namedtuple
 from itertools import pairwise
 
 import pytest
@@ -18,6 +19,7 @@ from gpulab.lessons.topk_regression import SHAPES, blocks_per_row, summed_bytes
 from gpulab.lessons.unified_memory import SHARES
 
 H200_BYTES_PER_MS = 4.8e9
+Diagnosis = namedtuple("Diagnosis", "wall busy waits launches")
 
 
 def ms(name, **settings):
@@ -288,6 +290,49 @@ def test_09_faulting_wins_only_when_few_pages_move():
         assert times["resident"] < 2 * times["floor"]
 
 
+def diagnoses(name):
+    """The wall clock, busy time, waits and launches of each line that `diagnose` printed."""
+    lines = [line for line in cell(name)["printed"].splitlines() if line.startswith("wall clock")]
+    return [Diagnosis(*map(int, re.findall(r"\d+", line))) for line in lines]
+
+
+def test_11_the_waits_go_first_then_the_launches_and_only_then_do_kernels_matter():
+    (exported,), (moved,) = diagnoses("diagnose_the_export"), diagnoses("diagnose_moved_flags")
+    (graphs,), (theirs, ours) = diagnoses("diagnose_graphs"), diagnoses("diagnose_our_topk")
+    assert (exported.waits, moved.waits) == (6, 0)
+    assert exported.busy < exported.wall / 5 and moved.busy < moved.wall / 5
+    assert graphs.wall / 2 < graphs.busy == pytest.approx(moved.busy, rel=0.05)
+    (attention,) = profile_times("diagnose_graphs", "fmha")
+    assert attention / graphs.busy == pytest.approx(0.4, abs=0.02)
+    assert attention + sum(profile_times("diagnose_graphs", "gemv")) > graphs.busy / 2
+    assert 0.9 * theirs.busy < ours.busy < theirs.busy
+    assert ours.launches < theirs.launches / 2
+
+
+def test_11_replays_draw_afresh():
+    rows = re.findall(r"token (\d+) offset (\d+)", cell("replay_the_sampler")["printed"])
+    assert len({token for token, _ in rows}) > 2
+    assert all(int(a[1]) < int(b[1]) for a, b in pairwise(rows))
+
+
+def test_11_graphs_are_nearly_all_of_the_gain():
+    one, short, batch = (
+        list(ms("tuning", batch=batch, length=length, k=50).values())
+        for batch, length in ((1, 32), (1, 2), (32, 32))
+    )
+    flags, graphs, topk, sampler = (before / after for before, after in pairwise(one))
+    assert graphs > 4
+    assert (flags, topk, sampler) == pytest.approx((1, 1.1, 1), abs=0.04)
+    assert short[0] / short[-1] < one[0] / one[-1] / 2
+    assert batch[-1] == pytest.approx(2 * one[-1], rel=0.15)
+
+
+def test_11_against_generate():
+    times = ms("generating", batch=1)
+    ours, default, _ = (times.pop(label) for label in ("gpulab", "torch", "floor"))
+    assert (int(default / ours), round(min(times.values()) / ours, 1)) == (9, 1.6)  # the README's
+
+
 @pytest.mark.parametrize(
     ("page", "name"),
     [
@@ -297,6 +342,7 @@ def test_09_faulting_wins_only_when_few_pages_move():
             for name in ("topk_shapes", "topk_eagerly", "pull_request", "branches")
         ),
         *(("docs/speed.md", name) for name in ("drawing", "drawing_eagerly", "launchers", "sums")),
+        ("docs/speed.md", "generating"),
     ],
 )
 def test_the_docs_tables_are_the_recordings(page, name):
