@@ -305,8 +305,10 @@ def test_11_the_waits_go_first_then_the_launches_and_only_then_do_kernels_matter
     (attention,) = profile_times("diagnose_graphs", "fmha")
     assert attention / graphs.busy == pytest.approx(0.4, abs=0.02)
     assert attention + sum(profile_times("diagnose_graphs", "gemv")) > graphs.busy / 2
-    assert 0.9 * theirs.busy < ours.busy < theirs.busy
-    assert ours.launches < theirs.launches / 2
+    (rest,) = re.findall(r"more\) +\d+ +([\d.]+) µs", cell("diagnose_graphs")["printed"])
+    assert (round(graphs.busy - 0.8 * float(rest)), ours.busy) == (484, 488)
+    assert ours.wall > theirs.wall
+    assert moved.wall / moved.launches > 20 and round(moved.busy / moved.launches) == 4
 
 
 def test_11_replays_draw_afresh():

@@ -121,8 +121,15 @@ MISTAKES = [
     ),
     ("capstone.draw_a_token", "_like(chances[:, :1])", "(len(chances), 1)", "on `chances.device`"),
     ("capstone.penalise", "return ", "[x + 1 for x in seen]; return ", "launches grow"),
-    ("capstone.start_afresh", "range(layers)", "range(1)", "Layer 1 of 3 would still"),
-    ("capstone.start_afresh", '.filled").fill_', '.cache").fill_', "the last input's cache"),
+    ("capstone.start_afresh", "range(layers)", "range(1)", "= 3, layer 1 would not"),
+    ("capstone.start_afresh", '.filled").fill_', '.cache").fill_', "its cache anew"),
+    (
+        "capstone.penalise",
+        "return ",
+        "logits[torch.arange(len(seen))[:, None], seen] -= 1; return logits  # ",
+        "on the CPU",
+    ),
+    ("capstone.draw_a_token", "borders <=", "borders + torch.zeros(2) <=", "a CPU tensor"),
     (
         "capstone.start_afresh",
         'get_buffer("position").zero_()',

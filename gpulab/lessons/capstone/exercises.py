@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from gpulab.lab.exercise import Exercise, brief, equals
 from gpulab.lessons.capstone.step import Step
 from gpulab.lessons.capstone.weights import random_t5
+from gpulab.passes.graphs import tensors
 
 
 def judge_afresh(answer: Callable[..., Any]) -> str | None:
@@ -28,7 +29,7 @@ def judge_afresh(answer: Callable[..., Any]) -> str | None:
             return "The next output would begin where the last one ended."
         for layer in range(layers):
             if held[f"layers.{layer}.filled"]:
-                return f"Layer {layer} of {layers} would still use the last input's cache."
+                return f"With layers = {layers}, layer {layer} would not compute its cache anew."
     return None
 
 
@@ -83,8 +84,10 @@ def judge_draws(answer: Callable[[Tensor], Tensor]) -> str | None:
             return "It reads a tensor's value in Python, so it could not be captured."
         draws = torch.stack([replay(chances) for _ in range(1000)])
         state = torch.get_rng_state()
+        stayed_on_the_device = False
         with contextlib.suppress(RuntimeError):
             answer(chances.to("meta"))  # another device, as a GPU would be
+            stayed_on_the_device = True
         drew_on_the_cpu = not torch.get_rng_state().equal(state)
     if draws[:, 0].unique().numel() == 1:
         return f"All 1,000 replays drew {draws[0].tolist()}."
@@ -93,9 +96,12 @@ def judge_draws(answer: Callable[[Tensor], Tensor]) -> str | None:
     shares = (draws[:, :, None] == torch.arange(3)).float().mean(0)
     for wanted, got in zip(chances, shares, strict=True):
         if not got.allclose(wanted, atol=0.06):
-            return f"With chances of {brief(wanted)}, the draws' shares were {brief(got)}."
+            said = [[round(share, 2) for share in row.tolist()] for row in (wanted, got)]
+            return f"With chances of {said[0]}, the draws' shares were {said[1]}."
     if drew_on_the_cpu:
         return "Draw on `chances.device`. A replay runs nothing on the CPU."
+    if not stayed_on_the_device:
+        return "It fails off the CPU. Does it use a CPU tensor? Make each on `chances.device`."
     return None
 
 
@@ -127,12 +133,15 @@ def judge_penalty(answer: Callable[[Tensor, Tensor], Tensor]) -> str | None:
     for batch, count in ((2, 2), (3, 5)):  # a meta tensor has no values that the host could read
         logits, seen = torch.empty(batch, 9), torch.zeros(batch, count, dtype=torch.int64)
         try:
-            sizes.add(len(make_fx(answer)(logits.to("meta"), seen.to("meta")).graph.nodes))
+            nodes = make_fx(answer)(logits.to("meta"), seen.to("meta")).graph.nodes
         except RuntimeError:
             return (
                 "The result is right, but it waits for a value, or makes a tensor on the CPU. "
                 "A mask as an index and `unique` wait too, to learn their result's size."
             )
+        if any(made.is_cpu and made.dim() for node in nodes for made in tensors(node)):
+            return "It makes a tensor on the CPU, whose copy waits. Give it `device=logits.device`."
+        sizes.add(len(nodes))
     return "The result is right, but its launches grow with `seen`." if len(sizes) > 1 else None
 
 
