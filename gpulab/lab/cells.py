@@ -83,7 +83,7 @@ def print_kernels(profiled: profile, most: int = 6) -> dict[str, dict[str, float
     print(f"{'kernel':<34}{'launches':>9}{'GPU time':>11}{'share':>7}")
     for name, kernel in rows:
         ms = kernel["ms"]
-        print(f"{name:<34}{kernel['launches']:>9}{duration(ms):>11}{ms / total:>7.0%}")
+        print(f"{name[:33]:<34}{kernel['launches']:>9}{duration(ms):>11}{ms / total:>7.0%}")
     return dict(ranked)
 
 

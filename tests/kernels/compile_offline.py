@@ -5,6 +5,7 @@ Run by test_offline.py in a process of its own, because the interpreter must be 
 
 import json
 import sys
+import warnings
 
 import torch
 import triton
@@ -44,6 +45,10 @@ def main():
     from gpulab.kernels.topk import dispatch, radix
     from gpulab.kernels.topk.plans import STRATEGIES
 
+    with warnings.catch_warnings(action="ignore"):  # an old matplotlib warns as it loads
+        from gpulab.lessons.capstone import one_query
+        from gpulab.lessons.one_read_topk import fused
+
     triton.runtime.driver.set_active(NoDriver())
     triton.JITFunction.__getitem__ = compile_instead_of_launching
     floor.read(torch.empty(10**6, device="meta"))
@@ -67,6 +72,9 @@ def main():
     for strategy in STRATEGIES:
         radix.select(torch.empty(1, 10**8, device="meta"), 3000, strategy)
     radix.select(torch.empty(1, 2**32, device="meta"), 2**31, "own kernel")
+    fused.peaks_in_one_kernel(torch.empty(512, 128_000, device="meta"), 100)
+    query, cache = (torch.empty(2, 8, places, 64, device="meta") for places in (1, 128))
+    one_query.attend(query, cache, cache, torch.empty(128, device="meta"))
 
 
 main()

@@ -36,7 +36,8 @@ def test_every_kernel_compiles_and_fits(generation):
     printed = subprocess.check_output(command, env=environment, text=True)
     compiled = [json.loads(line) for line in printed.splitlines()]
 
-    source = "".join(path.read_text() for path in (PACKAGE / "kernels").rglob("*.py"))
+    modules = [path.read_text() for path in PACKAGE.rglob("*.py")]
+    source = "".join(text for text in modules if "\nimport triton.language" in text)
     kernels = set(re.findall(r"@triton.jit.*\ndef (\w+)", source))
     launched = {
         name for name in kernels if re.search(rf"{name}\[|@static\n.*\ndef {name}\(", source)

@@ -7,12 +7,15 @@ import sys
 
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import gpulab
 from gpulab import lab
 from gpulab.lab.course import PACKAGE
 from gpulab.lab.errors import LabError
 from gpulab.lessons import capstone
+from gpulab.lessons.capstone.attention import fits
 from gpulab.lessons.capstone.weights import random_t5
 from gpulab.lessons.cond_predicates.models import as_if_on_gpu
 
@@ -25,7 +28,7 @@ TINY = {"num_layers": 2, "d_model": 32, "d_kv": 8, "d_ff": 16, "num_heads": 2, "
 
 
 def as_graphs(model, **sizes):
-    program = capstone.export_step(model, **sizes)
+    program = capstone.use_our_attention(capstone.export_step(model, **sizes))
     return gpulab.BranchGraphs(gpulab.MoveCondPredicateToCpuPass()(program))
 
 
@@ -44,11 +47,12 @@ def tiny():
 def test_greedy_output_is_that_of_transformers_whatever_came_before():
     model, tokenizer = capstone.load("google-t5/t5-small")  # random weights, if offline
     step, greedy = as_graphs(model), capstone.graphed(capstone.Sampler(1), model)
+    encoder = capstone.graphed_encoder(model)
     for texts in (*TEXTS, TEXTS[0]):
         inputs = tokenizer(texts, padding=True, return_tensors="pt").to(model.device)
-        for length in (3, 30):
-            expected = model.generate(**inputs, max_new_tokens=length)
-            assert capstone.generate(model, step, greedy, inputs, length).equal(expected.cpu())
+        for length, encode in ((3, None), (30, encoder)):
+            expected = model.generate(**inputs, max_new_tokens=length).cpu()
+            assert capstone.generate(model, step, greedy, inputs, length, encode).equal(expected)
 
 
 def test_nothing_that_an_input_leaves_reaches_the_next(tiny):
@@ -62,6 +66,53 @@ def test_nothing_that_an_input_leaves_reaches_the_next(tiny):
     )
     expected = model(**inputs, decoder_input_ids=output[:, :-1].to(model.device)).logits
     torch.testing.assert_close(torch.stack(logits, 1), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_the_graphed_encoder_pads_without_changing_the_result(tiny):
+    model, encoder = tiny[0], capstone.graphed_encoder(tiny[0])
+    for batch, size in ((1, 1), (2, 16), (2, 5), (3, 17)):
+        ids = torch.randint(2, 64, (batch, size), generator=torch.Generator().manual_seed(size))
+        real = torch.arange(size) < torch.tensor([[size], [3], [9]])[:batch]
+        ids, real = ids.to(model.device), real.to(model.device)
+        expected = model.encoder(ids, attention_mask=real).last_hidden_state
+        torch.testing.assert_close(encoder(ids, real), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.triton
+@settings(max_examples=20)
+@given(
+    st.integers(1, 3),
+    st.sampled_from([1, 5, 128, 300]),
+    st.sampled_from([8, 64]),
+    st.sampled_from([(1, 2), (3, 1)]),
+    st.floats(0, 1),
+)
+@example(2, 300, 64, (3, 1), 0.6)  # the first tile is all hidden
+def test_the_attention_kernel_is_softmax_over_the_places_in_use(rows, places, width, shape, hidden):
+    from gpulab.lessons.capstone import one_query
+
+    torch.manual_seed(places)
+    query = torch.randn(rows, 3, 2, 1, width, device=lab.device())[:, 0]
+    cache = torch.randn(rows, places, 2, 2, width, device=lab.device())
+    keys, values = cache.permute(2, 0, 3, 1, 4)
+    bias, first = torch.randn(*shape, 1, places, device=lab.device())[:rows], int(hidden * places)
+    bias[..., :first] = -torch.inf
+    scores = query.double() @ keys.double().mT + bias
+    expected = scores.softmax(-1).nan_to_num() @ values.double()  # torch gives 0 if all are hidden
+    cache[:, :first] = torch.nan
+    result = one_query.attend(query, keys, values, bias)
+    torch.testing.assert_close(result.double(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_every_attention_of_a_step_becomes_one_that_the_kernel_takes():
+    program = capstone.use_our_attention(capstone.export_step(random_t5(**TINY)))
+    calls = program.graph.find_nodes(op="call_function", target=torch.ops.gpulab.attend.default)
+    assert len(calls) == 2 * TINY["num_layers"]
+    for call in calls:
+        query, keys, values, bias = (argument.meta["val"] for argument in call.args)
+        assert fits(query, keys, values, bias)
+        assert not fits(query, keys.contiguous(), values.contiguous(), bias)
+        assert not fits(query.half(), keys, values, bias)
 
 
 def test_the_pass_moves_every_flag_and_nothing_else():
@@ -96,8 +147,10 @@ def test_a_token_takes_no_wait_and_the_step_has_two_graphs(tiny, forbid_waits):
 
 
 def test_what_does_not_fit_is_refused(tiny):
-    with pytest.raises(LabError, match="17 tokens, and the step holds 3 of 16"):
+    with pytest.raises(LabError, match="17 tokens, and the step has room for 16"):
         capstone.generate(*tiny, capstone.Sampler(1), tokens(*range(17)), 4)
+    with pytest.raises(LabError, match="4 inputs, and the step holds 3"):
+        capstone.encode(*tiny, {name: row.repeat(4, 1) for name, row in tokens(3).items()})
     with pytest.raises(LabError, match="0 to 16 tokens, not 17"):
         capstone.generate(*tiny, capstone.Sampler(1), tokens(3), 17)
     with pytest.raises(LabError, match="k must be at least 1"):

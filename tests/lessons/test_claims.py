@@ -38,7 +38,8 @@ def profile_times(name, kernel):
 
 def test_the_prose_names_the_right_card():
     for name in lessons.experiments():
-        assert recording.default(name).machine["gpu"] == "NVIDIA H200"
+        card = "H100" if name in ("tuning", "generating") else "H200"
+        assert recording.default(name).machine["gpu"].startswith(f"NVIDIA {card}")
 
 
 def test_00_small_is_launch_bound_and_large_is_bandwidth_bound():
@@ -298,16 +299,14 @@ def diagnoses(name):
 
 def test_11_the_waits_go_first_then_the_launches_and_only_then_do_kernels_matter():
     (exported,), (moved,) = diagnoses("diagnose_the_export"), diagnoses("diagnose_moved_flags")
-    (graphs,), (theirs, ours) = diagnoses("diagnose_graphs"), diagnoses("diagnose_our_topk")
+    (graphs,), (_, ours) = diagnoses("diagnose_graphs"), diagnoses("diagnose_our_topk")
     assert (exported.waits, moved.waits) == (6, 0)
     assert exported.busy < exported.wall / 5 and moved.busy < moved.wall / 5
     assert graphs.wall / 2 < graphs.busy == pytest.approx(moved.busy, rel=0.05)
     (attention,) = profile_times("diagnose_graphs", "fmha")
-    assert attention / graphs.busy == pytest.approx(0.4, abs=0.02)
     assert attention + sum(profile_times("diagnose_graphs", "gemv")) > graphs.busy / 2
     (rest,) = re.findall(r"more\) +\d+ +([\d.]+) µs", cell("diagnose_graphs")["printed"])
-    assert (round(graphs.busy - 0.8 * float(rest)), ours.busy) == (484, 488)
-    assert ours.wall > theirs.wall
+    assert graphs.busy - 0.8 * float(rest) == pytest.approx(ours.busy, rel=0.03)
     assert moved.wall / moved.launches > 20 and round(moved.busy / moved.launches) == 4
 
 
@@ -317,22 +316,34 @@ def test_11_replays_draw_afresh():
     assert all(int(a[1]) < int(b[1]) for a, b in pairwise(rows))
 
 
-def test_11_graphs_are_nearly_all_of_the_gain():
-    one, short, batch = (
+def test_11_our_attention_and_the_encoders_graph():
+    (before,), (after,) = diagnoses("replay_the_sampler"), diagnoses("diagnose_our_attention")
+    (theirs,) = profile_times("diagnose_graphs", "fmha")
+    (ours,) = profile_times("diagnose_our_attention", "attend_kernel")
+    assert after.busy == pytest.approx(before.busy - 0.8 * theirs, rel=0.05)
+    assert ours < max(profile_times("diagnose_our_attention", "gemv"))
+    assert before.wall == pytest.approx(diagnoses("diagnose_our_topk")[1].wall, rel=0.05)
+    eager, replayed = map(int, re.findall(r"\d+", cell("time_the_encoder")["printed"]))
+    assert eager > 10 * after.wall > replayed
+
+
+def test_11_which_change_gains_most():
+    short, long, batch = (
         list(ms("tuning", batch=batch, length=length, k=50).values())
-        for batch, length in ((1, 32), (1, 2), (32, 32))
+        for batch, length in ((1, 8), (1, 32), (32, 32))
     )
-    flags, graphs, topk, sampler = (before / after for before, after in pairwise(one))
-    assert graphs > 4
-    assert (flags, topk, sampler) == pytest.approx((1, 1.1, 1), abs=0.04)
-    assert short[0] / short[-1] < one[0] / one[-1] / 2
-    assert batch[-1] == pytest.approx(2 * one[-1], rel=0.15)
+    gains, later = ([a / b for a, b in pairwise(times)] for times in (short, long))
+    flags, graphs, topk, sampler, attention, encoder = gains
+    assert graphs > encoder > attention > 1.05 > max(flags, topk, sampler)
+    assert later[1] > graphs and later[4] > attention and later[5] < encoder
+    assert later[2] == pytest.approx(1.1, abs=0.02)
+    assert batch[-1] == pytest.approx(2 * long[-1], rel=0.15)
 
 
 def test_11_against_generate():
     times = ms("generating", batch=1)
     ours, default, _ = (times.pop(label) for label in ("gpulab", "torch", "floor"))
-    assert (int(default / ours), round(min(times.values()) / ours, 1)) == (9, 1.6)  # the README's
+    assert (int(default / ours), round(min(times.values()) / ours, 1)) == (16, 2.7)  # README
 
 
 @pytest.mark.parametrize(

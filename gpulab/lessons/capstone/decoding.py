@@ -9,6 +9,7 @@ from torch.export import Dim
 
 from gpulab import BranchGraphs
 from gpulab.lab.errors import LabError
+from gpulab.lessons.capstone.encoder import Encode, Encoder
 
 CHECK_EVERY = 8  # tokens between two looks at whether every row has ended
 
@@ -42,17 +43,23 @@ def forget(step: Any, layers: int) -> None:
         step.get_buffer(f"layers.{layer}.past").zero_()  # the bias could not hide a NaN
 
 
-def encode(model: Any, step: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+def encode(
+    model: Any, step: Any, inputs: Mapping[str, Tensor], encoder: Encode | None = None
+) -> Tensor:
     """Put the encoder's output where the step reads it. Returns each row's start token."""
     ids, real = (inputs[name].to(model.device) for name in ("input_ids", "attention_mask"))
     source, mask = step.get_buffer("source"), step.get_buffer("mask")
     (batch, size), (rows, room, _) = ids.shape, source.shape
-    if batch > rows or size > room:
+    if size > room:
         raise LabError(
-            f"This is {batch} inputs of {size} tokens, and the step holds {rows} of {room}. "
-            "Give `export_step` more `rows` or more `room`."
+            f"The input has {size} tokens, and the step has room for {room}. "
+            f"Shorten it, or give `export_step` room={size}."
         )
-    source.zero_()[:batch, :size] = model.encoder(ids, attention_mask=real).last_hidden_state
+    if batch > rows:
+        raise LabError(
+            f"There are {batch} inputs, and the step holds {rows}. Give `export_step` rows={batch}."
+        )
+    source.zero_()[:batch, :size] = (encoder or Encoder(model))(ids, real)
     mask.fill_(-torch.inf)[:batch, 0, 0, :size].masked_fill_(real.bool(), 0)
     return ids.new_full((batch,), model.config.decoder_start_token_id)
 
@@ -67,13 +74,13 @@ def trim(tokens: Tensor, config: Any) -> Tensor:
 @torch.no_grad()
 def generate(
     model: Any, step: Any, sample: Callable[[Tensor], Tensor], inputs: Mapping[str, Tensor],
-    length: int,
+    length: int, encoder: Encode | None = None,
 ) -> Tensor:  # fmt: skip
     """The start token and up to `length` more, for each row of a tokenizer's output."""
     if not 0 <= length <= (room := step.get_buffer("source").shape[1]):
         raise LabError(f"The step has room for 0 to {room} tokens, not {length}.")
     forget(step, model.config.num_decoder_layers)
-    tokens = [encode(model, step, inputs)]
+    tokens = [encode(model, step, inputs, encoder)]
     for count in range(1, length + 1):
         tokens.append(sample(step(tokens[-1])))
         if count % CHECK_EVERY == 0:  # looking makes the host wait, so it is done seldom

@@ -1,7 +1,9 @@
 """The lesson's experiments. They use random weights, with which no output ends early."""
 
 import functools
+import operator
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,7 +15,9 @@ from gpulab.kernels.backend import load
 from gpulab.lab import bench, figures, recording
 from gpulab.lab.experiment import Cost, Experiment, Knob
 from gpulab.lab.timing import Timing, time_each, time_gpu, time_turns
+from gpulab.lessons.capstone.attention import use_our_attention
 from gpulab.lessons.capstone.decoding import Sampler, generate, graphed
+from gpulab.lessons.capstone.encoder import Encode, graphed_encoder
 from gpulab.lessons.capstone.step import export_step
 from gpulab.lessons.capstone.weights import random_t5
 
@@ -24,17 +28,24 @@ RUNGS = {
     "+ BranchGraphs": figures.OURS,
     "+ gpulab.topk": figures.OURS,
     "+ sampler in a graph": figures.OURS,
+    "+ our attention kernel": figures.OURS,
+    "+ encoder in a graph": figures.OURS,
 }
 FRESH_CACHE, KEPT_CACHE = (f"{bench.PEER}compiled, {cache} cache" for cache in ("new", "kept"))
 
 
 @functools.cache  # exporting takes seconds
-def stand_in() -> tuple[Any, list[Any]]:
-    """The model, and its step as exported, after the pass, and as graphs."""
+def stand_in() -> tuple[Any, list[Any], Encode]:
+    """The model, its step after each change to it, and its encoder as graphs."""
     model = random_t5().cuda()
     program = export_step(model)
-    before, program = program.module(), gpulab.MoveCondPredicateToCpuPass()(program)
-    return model, [before, program.module(), gpulab.BranchGraphs(program)]
+    steps = [
+        program.module(),
+        gpulab.MoveCondPredicateToCpuPass()(program).module(),
+        gpulab.BranchGraphs(program),
+        gpulab.BranchGraphs(use_our_attention(program)),
+    ]
+    return model, steps, graphed_encoder(model)
 
 
 @functools.cache
@@ -51,17 +62,25 @@ def decoding_cost(batch: int, length: int, **_: int) -> Cost:
     return Cost(memory=2 * 10**9, traffic=len(RUNGS) * length * (160 + 16 * batch) * 10**6)
 
 
-def time_rungs(batch: int, length: int, k: int) -> dict[str, Timing]:
-    (model, (before, moved, graphs)), (plain, *faster) = stand_in(), samplers(k)
-    pairs = [(before, plain), (moved, plain), (graphs, plain), *((graphs, s) for s in faster)]
-    inputs = random_inputs(batch)
-    runs = {
-        rung: functools.partial(generate, model, step, sample, inputs)
-        for rung, (step, sample) in zip(RUNGS, pairs, strict=True)
+def rungs(inputs: dict[str, Tensor], k: int) -> dict[str, Callable[..., Tensor]]:
+    """For each rung, `generate` with every change up to it. Only `length` is left to give."""
+    model, (exported, moved, graphs, with_kernel), encoder = stand_in()
+    plain, our_topk, replayed = samplers(k)
+    changes: list[dict[str, Any]] = [
+        {"step": exported, "sample": plain}, {"step": moved}, {"step": graphs},
+        {"sample": our_topk}, {"sample": replayed}, {"step": with_kernel}, {"encoder": encoder},
+    ]  # fmt: skip
+    return {
+        rung: functools.partial(generate, model, inputs=inputs, **parts)
+        for rung, parts in zip(RUNGS, accumulate(changes, operator.or_), strict=True)
     }
+
+
+def time_rungs(batch: int, length: int, k: int) -> dict[str, Timing]:
+    runs = rungs(random_inputs(batch), k)
     for run in runs.values():
-        run(2)  # takes both paths, so it captures both graphs
-    return time_turns({rung: functools.partial(run, length) for rung, run in runs.items()}, 3)
+        run(length=2)  # takes both paths, so it captures both graphs
+    return time_turns({rung: functools.partial(runs[rung], length=length) for rung in runs}, 3)
 
 
 def draw_rungs(figure: Figure, timings: dict[str, Timing], batch: int, length: int, k: int) -> None:
@@ -76,14 +95,14 @@ def draw_rungs(figure: Figure, timings: dict[str, Timing], batch: int, length: i
     axes.invert_yaxis()
     axes.set(xlim=(0, 1.75 * max(rates)))
     axes.set(xlabel="tokens per second, encoder included (t5-small's sizes, random weights)")
-    figures.headline(figure, f"The four changes give {rates[-1] / rates[0]:.1f} times the tokens")
+    figures.headline(figure, f"Together they give {rates[-1] / rates[0]:.1f} times the tokens")
 
 
 tuning = Experiment(
     name="tuning",
     knobs=(
         Knob("batch", (1, 2, 4, 8, 32), 1),
-        Knob("length", (2, 4, 8, 16, 32), 32),
+        Knob("length", (2, 4, 8, 16, 32), 8),
         Knob("k", (1, 5, 20, 50, 200), 50),
     ),
     cost=decoding_cost,
@@ -111,8 +130,8 @@ def generators(model: Any, inputs: dict[str, Tensor]) -> dict[str, Callable[[], 
 
 
 def time_generating(batch: int) -> dict[str, Timing]:
-    (model, (*_, graphs)), inputs = stand_in(), random_inputs(batch)
-    ours = functools.partial(generate, model, graphs, samplers(1)[-1], inputs, LONG_OUTPUT)
+    model, inputs = stand_in()[0], random_inputs(batch)
+    ours = functools.partial([*rungs(inputs, k=1).values()][-1], length=LONG_OUTPUT)
     runs, expected = generators(model, inputs) | {"gpulab": ours}, ours()
     for label, run in runs.items():
         run()  # a compiled one records its CUDA graph only on a later call
