@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from gpulab.lab import modes
@@ -24,6 +25,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    torch.manual_seed(0)  # so that no test depends on which ones its process ran before
     if item.get_closest_marker("gpu") and MODE != "gpu":
         pytest.skip("needs gpu mode")
     if item.get_closest_marker("triton") and MODE == "reference":

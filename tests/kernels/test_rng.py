@@ -178,7 +178,7 @@ def test_the_backward_pass_finds_the_mask_again(layout, dtype):
         y = gpulab.dropout(x, 0.75)
     kept = y != 0
     assert sum(tensor.nbytes for tensor in saved) == 16
-    assert 0.15 < kept.float().mean() < 0.35
+    assert abs(kept.float().mean() - 0.25) < 4 * (0.25 * 0.75 / x.numel()) ** 0.5  # 4 deviations
     assert y.equal(4 * x * kept)
     assert layout == "expanded" or y.stride() == torch.empty_like(x).stride()
     for grad in (torch.randn(x.shape).to(x), x.new_ones(()).expand_as(x)):
