@@ -301,6 +301,7 @@ def test_11_the_waits_go_first_then_the_launches_and_only_then_do_kernels_matter
     (exported,), (moved,) = diagnoses("diagnose_the_export"), diagnoses("diagnose_moved_flags")
     (graphs,), (_, ours) = diagnoses("diagnose_graphs"), diagnoses("diagnose_our_topk")
     assert (exported.waits, moved.waits) == (6, 0)
+    assert moved.wall == pytest.approx(exported.wall, rel=0.1)
     assert exported.busy < exported.wall / 5 and moved.busy < moved.wall / 5
     assert graphs.wall / 2 < graphs.busy == pytest.approx(moved.busy, rel=0.05)
     (attention,) = profile_times("diagnose_graphs", "fmha")
