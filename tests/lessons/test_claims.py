@@ -38,8 +38,8 @@ def profile_times(name, kernel):
 
 def test_the_prose_names_the_right_card():
     for name in lessons.experiments():
-        card = "H100" if name in ("tuning", "generating") else "H200"
-        assert recording.default(name).machine["gpu"].startswith(f"NVIDIA {card}")
+        card = "H100 80GB HBM3" if name in ("tuning", "generating") else "H200"
+        assert recording.default(name).machine["gpu"] == f"NVIDIA {card}"
 
 
 def test_00_small_is_launch_bound_and_large_is_bandwidth_bound():
@@ -326,6 +326,7 @@ def test_11_our_attention_and_the_encoders_graph():
     assert before.wall == pytest.approx(diagnoses("diagnose_our_topk")[1].wall, rel=0.05)
     eager, replayed = map(int, re.findall(r"\d+", cell("time_the_encoder")["printed"]))
     assert eager > 10 * after.wall > replayed
+    assert replayed < eager / 2
 
 
 def test_11_which_change_gains_most():

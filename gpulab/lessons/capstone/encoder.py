@@ -10,9 +10,8 @@ from torch.nn.functional import pad
 
 from gpulab import BranchGraphs
 
-type Encode = Callable[
-    [Tensor, Tensor], Tensor
-]  # tokens and which are real -> (batch, size, width)
+# (tokens, which of them are real) -> (batch, size, width)
+type Encode = Callable[[Tensor, Tensor], Tensor]
 
 BUCKET = 16
 
